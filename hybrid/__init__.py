@@ -1,0 +1,46 @@
+"""GPU pipelines from plain Python functions and CUDA-X libraries, replayed as one CUDA Graph."""
+
+from hybrid import provider
+from hybrid.array import Array, asarray, empty, zeros
+from hybrid.devices.base import Device
+from hybrid.devices.select import devices
+from hybrid.errors import CompileError, DeviceError, GraphError, HybridError, ProviderError
+from hybrid.graph import GraphSnapshot, TaskGraph
+from hybrid.inspection import CompiledKernel, compile
+from hybrid.jit.language import local, parallel
+from hybrid.plan import ExecutionPlan
+from hybrid.task import Mode
+from hybrid.view import Temp, temp
+
+__version__ = "0.1.0"
+
+FIRST_EXECUTION = Mode.FIRST_EXECUTION
+EVERY_EXECUTION = Mode.EVERY_EXECUTION
+ON_DEMAND = Mode.ON_DEMAND
+
+__all__ = [
+    "EVERY_EXECUTION",
+    "FIRST_EXECUTION",
+    "ON_DEMAND",
+    "Array",
+    "CompileError",
+    "CompiledKernel",
+    "Device",
+    "DeviceError",
+    "ExecutionPlan",
+    "GraphError",
+    "GraphSnapshot",
+    "HybridError",
+    "ProviderError",
+    "TaskGraph",
+    "Temp",
+    "asarray",
+    "compile",
+    "devices",
+    "empty",
+    "local",
+    "parallel",
+    "provider",
+    "temp",
+    "zeros",
+]

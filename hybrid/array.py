@@ -1,0 +1,164 @@
+"""Arrays that live on a device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hybrid import dlpack, foreign
+from hybrid.devices.base import Device
+from hybrid.devices.select import select
+from hybrid.errors import GraphError
+from hybrid.jit.types import F16, canonical, is_narrow, kind
+from hybrid.view import Memory, View, address_of, byte_range, checked_dtype, checked_size, require_writeable, wrap
+
+
+class Array(View):
+    """An array on a device, which plans use in place. Make one with `hy.empty`, `hy.zeros` or `hy.asarray`."""
+
+    __slots__ = ()
+    _storage: Memory
+    _exports: ClassVar[int] = 0
+    """Counts first exports, so that a plan can tell cheaply when it has new streams to follow."""
+
+    @property
+    def device(self) -> Device:
+        assert self._storage.device is not None
+        return self._storage.device
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype}, device={str(self.device)!r})"
+
+    def _copy(self, destination: int, source: int, nbytes: int) -> None:
+        self.device.copy(destination, source, nbytes, foreign.streams([self._storage], self.device))
+
+    def _image(self, *, read: bool) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+        """Host bytes that stand for the array's whole range, and the array's elements among them."""
+        low, high = byte_range(self)
+        raw = np.empty(high - low, np.uint8)
+        if read:
+            self._copy(address_of(raw), low, raw.size)
+        return raw, wrap(address_of(raw) + self._offset - low, self.shape, self.strides, self.dtype, raw)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host."""
+        raw, elements = self._image(read=True)
+        return raw.view(self.dtype).reshape(self.shape) if elements.flags.c_contiguous else elements.copy()
+
+    def copy_from(self, source: Any) -> None:
+        """Overwrite the elements with those of `source`, which broadcasts and casts as in `np.copyto`."""
+        require_writeable(self, "the array")
+        values = _on_host(source)
+        low, high = byte_range(self)
+        if (values.shape, values.dtype) == (self.shape, self.dtype) and values.flags.c_contiguous and _dense(self):
+            self._copy(low, address_of(values), self.nbytes)
+            return
+        raw, elements = self._image(read=high - low > self.nbytes)
+        known = canonical(values.dtype)
+        if known is None or "buifc".index(kind(known).replace("i", "u")) > "buifc".index(kind(self.dtype)):
+            raise GraphError(
+                f"copying {values.dtype} into {self.dtype} would lose information. Cast it with .astype first"
+            )
+        try:
+            elements[...] = np.broadcast_to(values, self.shape)
+        except ValueError:
+            raise GraphError(f"cannot copy an array of shape {values.shape} into one of shape {self.shape}") from None
+        self._copy(low, address_of(raw), raw.size)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a hy.Array reaches NumPy only as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def _export(self) -> dlpack.Layout:
+        """Hybrid's own work is finished whenever its calls return, so a consumer waits only for other frameworks."""
+        self._copy(0, 0, 0)
+        if foreign.ANYONE not in self._storage.lenders:
+            self._storage.lenders.add(foreign.ANYONE)
+            Array._exports += 1
+        return dlpack.Layout(self._offset if self.size else 0, self.shape, self.strides, self.dtype, self.writeable)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU if self.device.uses_host_memory else dlpack.CUDA, self.device.index
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"this array is on {self.device}. Use .numpy() for a copy on the host")
+        array = asarray(self.numpy(), device=self.device) if copy else self
+        return dlpack.write(array._export(), self.__dlpack_device__(), array._storage, max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device.uses_host_memory or (is_narrow(self.dtype) and self.dtype != F16):
+            raise AttributeError(f"the CUDA array interface cannot describe {self!r}. Use DLPack")
+        layout = self._export()
+        return {
+            "version": 3,
+            "data": (layout.address, not self.writeable),
+            "shape": self.shape,
+            "strides": None if _dense(self) else self.strides,
+            "typestr": self.dtype.str,
+            "stream": None,
+        }
+
+
+def _dense(view: View) -> bool:
+    return bool(view.strides == View(view._storage, 0, view.shape, None, view.dtype).strides)
+
+
+def _adopt(view: View) -> Array:
+    if not isinstance(view._storage, Memory):
+        raise GraphError("a temporary has no values outside its graph. Write the result to a NumPy array or a hy.Array")
+    return Array(view._storage, view._offset, view.shape, view.strides, view.dtype, view.writeable)
+
+
+def _on_host(source: Any) -> NDArray[Any]:
+    if foreign.is_array(source) and not isinstance(source, np.ndarray):
+        return _adopt(foreign.as_view(source)).numpy()
+    try:
+        return np.asarray(source)
+    except ValueError as error:
+        raise GraphError(f"this is not an array: {error}") from None
+
+
+def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64, *, device: str | Device | None = None) -> Array:
+    """An uninitialised array on a device."""
+    extents, checked, nbytes = checked_size(shape, dtype)
+    chosen = select(device)
+    address, free = chosen.allocate(nbytes)
+    memory = Memory(nbytes, device=chosen)
+    weakref.finalize(memory, chosen.release, free).atexit = False
+    return Array(memory, address, extents, None, checked)
+
+
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = np.float64, *, device: str | Device | None = None) -> Array:
+    """An array of zeros on a device."""
+    array = empty(shape, dtype, device=device)
+    array.device.zero(array._offset, array.nbytes)
+    return array
+
+
+def asarray(source: Any, dtype: DTypeLike | None = None, *, device: str | Device | None = None) -> Array:
+    """`source` on a device. A NumPy array is copied; a device array that is there already, with this dtype, is not."""
+    if foreign.is_array(source) and not isinstance(source, np.ndarray):
+        array = source if isinstance(source, Array) else _adopt(foreign.as_view(source))
+        stays = device is None and (isinstance(source, Array) or not array.device.uses_host_memory)
+        device = array.device if stays else select(device)
+        if device is array.device and (dtype is None or checked_dtype(dtype) == array.dtype):
+            return array
+    values = _on_host(source)
+    values = values.astype(checked_dtype(values.dtype if dtype is None else dtype), copy=False)
+    result = empty(values.shape, values.dtype, device=device)
+    result.copy_from(values)
+    return result

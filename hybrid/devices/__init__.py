@@ -1,0 +1,1 @@
+"""Where plans run. Outside this package, nothing asks which device it has."""

@@ -1,0 +1,174 @@
+"""One GPU: its context, its memory, and the rule that nothing is freed during a capture."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hybrid.devices.base import Action, Device, Queue, Streams
+from hybrid.devices.cuda import nvrtc
+from hybrid.devices.cuda.driver import Process, Unavailable, api, check
+from hybrid.errors import DeviceError
+from hybrid.view import format_bytes
+
+_listing = threading.Lock()
+
+
+def devices() -> list[CudaDevice]:
+    Process.check()
+    with _listing:
+        return list(_devices())
+
+
+@functools.cache
+def _devices() -> tuple[CudaDevice, ...]:
+    count = check(api().cuDeviceGetCount())
+    if not count:
+        raise Unavailable("the NVIDIA driver finds no GPU")
+    return tuple(map(CudaDevice, range(count)))
+
+
+class Stream:
+    """A non-blocking stream, since the legacy stream cannot be captured and a blocking one would clash with it."""
+
+    def __init__(self) -> None:
+        self.cu = cu = api()
+        self.handle = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def follow(self, streams: Streams) -> None:
+        cu = self.cu
+        for current in streams:
+            other = current()
+            # An idle stream is the usual case, and asking is cheaper than an event.
+            if other is not None and cu.cuStreamQuery(other)[0]:
+                check(cu.cuEventRecord(self._event, other))
+                check(cu.cuStreamWaitEvent(self.handle, self._event, 0))
+
+    def wait(self) -> None:
+        check(self.cu.cuStreamSynchronize(self.handle))
+
+    def close(self) -> None:
+        self.cu.cuEventDestroy(self._event)
+        self.cu.cuStreamDestroy(self.handle)
+
+
+class CudaDevice(Device):
+    kind = "cuda"
+    target = "cuda"
+    uses_host_memory = False
+    compute_capability: tuple[int, int]
+    check_process = Process.check  # type: ignore[assignment]
+
+    def __init__(self, index: int) -> None:
+        self.cu = cu = api()
+        self.index, self._handle = index, check(cu.cuDeviceGet(index))
+        self.name = check(cu.cuDeviceGetName(256, self._handle)).partition(b"\0")[0].decode()
+        self.memory_bytes = check(cu.cuDeviceTotalMem(self._handle))
+        self.compute_capability = (
+            self._attribute("COMPUTE_CAPABILITY_MAJOR"),
+            self._attribute("COMPUTE_CAPABILITY_MINOR"),
+        )
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self._gate, self._depth = threading.RLock(), 0
+        self._deferred: collections.deque[Action] = collections.deque()
+        self._copying = threading.Lock()
+
+    def _attribute(self, name: str) -> int:
+        which = getattr(self.cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(self.cu.cuDeviceGetAttribute(which, self._handle)))
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """The primary context, which PyTorch, CuPy and JAX use too."""
+        return check(self.cu.cuDevicePrimaryCtxRetain(self._handle))
+
+    @functools.cached_property
+    def _stream(self) -> Stream:
+        return Stream()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        Process.check()
+        check(self.cu.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            self.cu.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Freeing memory or a library handle waits for the whole device, which would break any capture under way."""
+        Process.check()
+        try:
+            with self._gate, self.current():
+                self._depth += 1
+                try:
+                    yield
+                finally:
+                    self._depth -= 1
+        finally:
+            self._drain()
+
+    def release(self, free: Action) -> None:
+        if not Process.forked:  # a child's handles are its parent's
+            self._deferred.append(free)
+            self._drain()
+
+    def _drain(self) -> None:
+        while self._deferred and self._gate.acquire(blocking=False):
+            try:
+                if self._depth:  # the collector interrupted this thread's own capture
+                    return
+                self._depth += 1
+                try:
+                    with self.current():
+                        while self._deferred:
+                            self._deferred.popleft()()
+                finally:
+                    self._depth -= 1
+            finally:
+                self._gate.release()
+
+    def holder_of(self, address: int) -> Device:
+        ordinal = self.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        with self.current():
+            return devices()[check(self.cu.cuPointerGetAttribute(ordinal, address))] if address else self
+
+    def allocate(self, nbytes: int) -> tuple[int, Action]:
+        cu = self.cu
+        with self.current():
+            # A narrow atomic works on the whole word that holds it.
+            result = cu.cuMemAlloc(-(-max(nbytes, 1) // 256) * 256)
+            if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY or (result[0] and nbytes > self.memory_bytes):
+                free, total = map(format_bytes, check(cu.cuMemGetInfo()))
+                raise DeviceError(
+                    f"out of memory on {self}: {format_bytes(nbytes)} is needed, and {free} of {total} is free. "
+                    "Use smaller arrays, or close other plans"
+                )
+            address = int(check(result))
+        return address, lambda: cu.cuMemFree(address)
+
+    def copy(self, destination: int, source: int, nbytes: int, after: Streams = ()) -> None:
+        with self.current(), self._copying:
+            self._stream.follow(after)
+            if nbytes:
+                check(self.cu.cuMemcpyAsync(destination, source, nbytes, self._stream.handle))
+            self._stream.wait()
+
+    def zero(self, address: int, nbytes: int) -> None:
+        with self.current(), self._copying:
+            check(self.cu.cuMemsetD8Async(address, 0, nbytes, self._stream.handle))
+            self._stream.wait()
+
+    def compile(self, source: str, options: Sequence[str]) -> bytes:
+        return nvrtc.build(source, "sm_{}{}".format(*self.compute_capability), options).cubin
+
+    def open_queue(self, resources: contextlib.ExitStack) -> Queue:
+        from hybrid.devices.cuda.queue import CudaQueue  # it imports this module
+
+        return CudaQueue(self, resources)

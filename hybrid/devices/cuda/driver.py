@@ -1,0 +1,89 @@
+"""The CUDA driver: starting it, its errors, and the fact that it does not survive a fork."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+from hybrid.devices.cuda.libraries import cuda_major, install_hint
+from hybrid.errors import DeviceError
+
+_STICKY = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719}
+_FORKED = (
+    "CUDA was started before this process forked, and cannot be used in the child. Use "
+    "multiprocessing.get_context('spawn'), or fork before the first use of the GPU"
+)
+
+
+class Unavailable(DeviceError):
+    """This machine has no CUDA to offer."""
+
+
+class Process:
+    started = False
+    forked = False
+
+    @classmethod
+    def check(cls) -> None:
+        if cls.forked:
+            raise DeviceError(_FORKED)
+
+
+def _after_fork() -> None:
+    Process.forked = Process.started
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, or None with no driver. It works without NVIDIA's bindings."""
+    try:
+        number = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    except (OSError, AttributeError):
+        return None
+    return number.value // 1000, number.value % 1000 // 10
+
+
+@functools.cache
+def api() -> Any:
+    """The driver's bindings, started."""
+    supported, major = version(), cuda_major()
+    if supported is None:
+        raise Unavailable("there is no NVIDIA driver")
+    if major is None:
+        raise Unavailable(f"NVIDIA's Python packages are missing. {install_hint()}")
+    if supported[0] < major:
+        raise Unavailable(
+            f"the driver supports CUDA {supported[0]}.{supported[1]}, but the packages are for CUDA {major}. "
+            "Update the driver" + (", or install the cu12 extra in place of this one" if supported[0] == 12 else "")
+        )
+    from cuda.bindings import driver
+
+    (status,) = driver.cuInit(0)
+    if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # another library started it, in the parent
+        raise DeviceError(_FORKED)
+    if status:
+        raise Unavailable(f"the NVIDIA driver finds no usable GPU ({status.name})")
+    Process.started = True
+    return driver
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The values that a driver call returned."""
+    if result[0]:
+        raise failure(result[0])
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def failure(status: Any) -> DeviceError:
+    text = f"CUDA failed with {status.name}: {(api().cuGetErrorString(status)[1] or b'').decode()}"
+    if status in _STICKY:
+        text += (
+            ". The usual cause is an index out of bounds: run the graph with device='cpu', which checks every index. "
+            "This process cannot use the GPU again"
+        )
+    return DeviceError(text)

@@ -1,0 +1,64 @@
+"""CUDA C++ -> cubin. This needs no GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hybrid import cache
+from hybrid.devices.cuda.libraries import load_library
+from hybrid.errors import CompileError, ProviderError
+
+_FLAGS = "--std=c++17", "--device-as-default-execution-space", "--generate-line-info", "--disable-warnings"
+_READS_FILES = "-I", "--include-path", "-include", "--pre-include"
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    ptx: str
+
+
+def build(source: str, arch: str, options: Sequence[str]) -> Binary:
+    try:
+        library = load_library("nvrtc")
+    except ProviderError as error:
+        raise CompileError(f"kernels cannot be compiled for CUDA: {error}") from None
+    given = {option.partition("=")[0].lstrip("-") for option in options}
+    flags = [
+        f"--gpu-architecture={arch}",
+        *(f for f in _FLAGS if f.partition("=")[0].lstrip("-") not in given),
+        *options,
+    ]
+    if any(option.startswith(_READS_FILES) for option in options):
+        packed = _compile(source, flags)  # no key could cover what those files hold
+    else:
+        key = source, flags, library.version, os.path.getsize(library.path)
+        packed = cache.cached("cuda", key, lambda: _compile(source, flags))
+    ptx, _, cubin = packed.partition(b"\0")
+    return Binary(cubin, ptx.decode(errors="replace"))
+
+
+def _compile(source: str, flags: list[str]) -> bytes:
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+
+    def fetch(size: Any, get: Any) -> bytes:
+        data = b" " * size(program)[1]
+        if len(data) > 1:  # Python shares its shorter bytes objects, and NVRTC writes in place
+            get(program, data)
+        return data if len(data) > 1 else b""
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
+        cubin = b"" if status else fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        if not cubin:
+            log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+            outcome = f"failed with {status.name}" if status else "made no cubin"
+            raise CompileError(f"NVRTC {outcome}, given {' '.join(flags)}. Check the options.\n{log[-4000:]}".rstrip())
+        return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0") + b"\0" + cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,65 @@
+"""Finds the system's C++ compiler, and builds shared libraries with it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from hybrid import cache
+from hybrid.errors import CompileError
+
+FIX = "Install g++ or clang++, set CXX, or add the `cxx` extra: pip install 'hybrid-cudax[cxx]'"
+# No fused multiply-add and no tuning for this processor: the same answers, and the same cache, on every machine.
+_FLAGS = "-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-fno-strict-aliasing", "-w"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    version: str
+
+
+def find() -> Compiler:
+    return _find(os.environ.get("CXX", "").strip(), os.environ.get("PATH"))
+
+
+@functools.cache
+def _find(named: str, path: str | None) -> Compiler:
+    try:
+        command = (
+            shlex.split(named) or [found for name in ("c++", "g++", "clang++") if (found := shutil.which(name))][:1]
+        )
+        if not command and importlib.util.find_spec("ziglang"):
+            command = [sys.executable, "-m", "ziglang", "c++"]
+        if not command:
+            raise CompileError(f"the CPU device needs a C++ compiler, and none was found. {FIX}")
+        answer = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace", check=True)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        raise CompileError(f"the C++ compiler {named or 'on PATH'!r} does not run ({error}). {FIX}") from None
+    return Compiler(tuple(command), answer.stdout.partition("\n")[0])
+
+
+def build(source: str) -> bytes:
+    compiler = find()
+    key = source, _FLAGS, compiler.command, compiler.version, platform.machine(), platform.libc_ver()
+    return cache.cached("cpu", key, lambda: _build(compiler, source))
+
+
+def _build(compiler: Compiler, source: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="hybrid-") as folder:
+        text, binary = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
+        text.write_text(source)
+        command = [*compiler.command, *_FLAGS, "-shared", "-fPIC", "-pthread", str(text), "-o", str(binary)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode or not binary.exists():
+            raise CompileError(f"{compiler.version} failed:\n{done.stderr[-4000:]}")
+        return binary.read_bytes()

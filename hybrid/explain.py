@@ -1,0 +1,69 @@
+"""The text of `plan.explain()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hybrid.build import Built
+from hybrid.devices.base import Device
+from hybrid.execution import Run
+from hybrid.jit.program import Program
+from hybrid.planning.byteset import ByteSet
+from hybrid.planning.placement import Mirror
+from hybrid.planning.steps import Call, KernelCall
+from hybrid.planning.transfers import Traffic
+from hybrid.view import describe, format_bytes
+
+
+def explain(built: Built, device: Device) -> str:
+    lines = [f"Plan on {device} ({device.name})"]
+    for run in built.runs:
+        lines += _graph(run, built.programs, device)
+    arena = built.arena
+    mirrored = sum(storage.nbytes for storage in arena.offsets if isinstance(storage, Mirror))
+    parts = {
+        "copies of host arrays": mirrored,
+        "temporaries and padding": arena.nbytes - mirrored - arena.staging_bytes,
+        "staging for libraries": arena.staging_bytes,
+        "workspace and state": built.private_bytes,
+    }
+    lines.append(f"Memory: {format_bytes(sum(parts.values()))}")
+    lines += [f"  {format_bytes(size):>10}  {what}" for what, size in parts.items() if size]
+    return "\n".join(lines)
+
+
+def _graph(run: Run, programs: dict[Call, Program], device: Device) -> Iterator[str]:
+    how = "launched step by step" if run.nodes is None else f"replayed as one CUDA Graph of {run.nodes} nodes"
+    yield f"Graph {run.graph.name!r}, {how}"
+
+    def copy(what: str, moved: ByteSet, traffic: Traffic, repeated: bool = True) -> Iterator[str]:
+        route = "" if not repeated else " through a host buffer" if traffic.mirror in run.staged else " in place"
+        if moved:
+            yield f"  {what}: {traffic.label} ({format_bytes(moved.nbytes)}{route})"
+
+    for traffic in run.traffic:
+        yield from copy("upload once", traffic.upload_once, traffic, repeated=False)
+        yield from copy("from an earlier graph", traffic.consumed, traffic, repeated=False)
+        yield from copy("upload", traffic.upload, traffic)
+    for number, step in enumerate(run.graph.steps, 1):
+        yield f"  step {number}: {', '.join(map(repr, step.tasks))}{'' if step._calls else ', empty'}"
+        for call in step._calls:
+            yield from _call(call, programs.get(call), device)
+    for traffic in run.traffic:
+        yield from copy("download", traffic.download, traffic)
+
+
+def _call(call: Call, program: Program | None, device: Device) -> Iterator[str]:
+    groups = {
+        "reads": [use for use in call.uses if use.usage.reads],
+        "writes": [use for use in call.uses if use.usage.writes],
+    }
+    access = "; ".join(
+        f"{verb} {', '.join(f'{u.name} {describe(u.view)}' for u in uses)}" for verb, uses in groups.items() if uses
+    )
+    yield f"    {call.title}: {access or 'touches no array'}"
+    for entry in program.entries if program and not device.uses_host_memory else ():
+        launch = entry.launch
+        yield f"      {entry.name}: {launch.blocks:,} x {launch.threads} threads{', cooperative' * launch.resident}"
+    for span in call.traced.float64 if isinstance(call, KernelCall) else ():
+        yield f"      promotes to float64 at {span.file}:{span.line}: {span.text.strip()}"

@@ -1,0 +1,165 @@
+"""Views of other libraries' arrays, and the streams on which those libraries may still be writing them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from hybrid import dlpack
+from hybrid.devices.base import LEGACY_STREAM, Device
+from hybrid.devices.select import select
+from hybrid.errors import GraphError, HybridError
+from hybrid.view import Memory, View, address_of, checked_dtype, is_aligned
+
+ANYONE = "anyone"
+"""Lender of an array that was exported: any loaded framework may have it."""
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, (type, np.generic)):
+        return False
+    kinds = "__dlpack__", "__cuda_array_interface__"
+    return isinstance(value, (View, np.ndarray)) or any(
+        hasattr(type(value), k) or k in getattr(value, "__dict__", ()) for k in kinds
+    )
+
+
+def as_view(array: Any) -> View:
+    """The view that describes any array that a task can take. Nothing is copied."""
+    if isinstance(array, View):
+        return array
+    if isinstance(array, np.ma.MaskedArray):
+        raise GraphError("a masked array would lose its mask. Pass array.filled(...) or array.data")
+    if isinstance(array, np.ndarray):
+        memory = Memory(owner=array, swapped=not array.dtype.isnative)
+        dtype = checked_dtype(array.dtype)
+        return View(memory, address_of(array), array.shape, array.strides, dtype, array.flags.writeable)
+    if not is_array(array):
+        raise GraphError(
+            f"expected an array (NumPy, PyTorch, CuPy, JAX, hy.Array or hy.temp), but got {type(array).__name__}. "
+            "Convert it with np.asarray, and keep the result"
+        )
+    try:
+        view = _from_dlpack(array) if hasattr(array, "__dlpack__") else _from_interface(array)
+    except HybridError:
+        raise
+    except Exception as error:
+        raise GraphError(f"this {type(array).__name__} cannot be used in place: {error}") from error
+    if not is_aligned(view):
+        raise GraphError(f"this {type(array).__name__} is not aligned to its element size. Pass a copy of it")
+    return view
+
+
+def _framework(array: Any) -> str:
+    roots = {base.__module__.partition(".")[0].removesuffix("lib") for base in type(array).__mro__}
+    return next((name for name in ("torch", "cupy", "jax") if name in roots), "")
+
+
+def _from_dlpack(array: Any) -> View:
+    framework = _framework(array)
+    if framework == "torch" and array.is_neg():
+        raise GraphError("this tensor has a pending negation. Pass tensor.resolve_neg()")
+    exporter = array.detach() if framework == "torch" else array
+    if framework == "jax":
+        array.block_until_ready()  # it is immutable, so this once is enough
+    place, number = exporter.__dlpack_device__()
+    if place not in (dlpack.CPU, dlpack.CUDA_HOST, dlpack.CUDA, dlpack.CUDA_MANAGED):
+        raise GraphError("this array is on a device that Hybrid does not support. Move it to CUDA or the CPU")
+    device = select(f"cuda:{number}" if place in (dlpack.CUDA, dlpack.CUDA_MANAGED) else "cpu")
+    # Known frameworks are ordered at each execution, and so need no ordering here.
+    options = {} if device.uses_host_memory else {"stream": -1 if framework in ("torch", "cupy") else LEGACY_STREAM}
+    with device.current():
+        try:
+            capsule = exporter.__dlpack__(max_version=(1, 1), **options)
+        except TypeError:
+            capsule = exporter.__dlpack__(**options)
+    layout = dlpack.read(capsule)
+    memory = Memory(owner=capsule, device=device, lenders={framework or "dlpack"}, source=array)
+    writeable = layout.writeable and framework != "jax"
+    return View(memory, layout.address, layout.shape, layout.strides, layout.dtype, writeable)
+
+
+def _from_interface(array: Any) -> View:
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise GraphError("a masked array would lose its mask. Fill it first")
+    address, read_only = interface["data"]
+    device = select("cuda").holder_of(address)
+    memory = Memory(owner=array, device=device, lenders={"interface"}, source=array)
+    dtype = checked_dtype(interface["typestr"])
+    return View(memory, address, interface["shape"], interface.get("strides"), dtype, not read_only)
+
+
+def streams(memories: Iterable[Memory], device: Device) -> list[Callable[[], int | None]]:
+    """Each gives a stream that work on `memories` must follow, as it is at the time of the call."""
+    if device.uses_host_memory:
+        return []
+    found: dict[object, Callable[[], int | None]] = {}
+    for memory in memories:
+        lenders = memory.lenders | ({"torch", "cupy", "legacy"} if ANYONE in memory.lenders else set())
+        for name in lenders:
+            if name in _CURRENT:
+                found[name] = _CURRENT[name](device.index)
+            elif name == "interface":
+                found[memory] = lambda source=memory.source: source.__cuda_array_interface__.get("stream")  # type: ignore[misc]
+            elif name == "dlpack":
+                found[memory] = lambda source=memory.source: _hand_over(source)  # type: ignore[misc]
+    return list(found.values())
+
+
+def _hand_over(source: Any) -> int:
+    source.__dlpack__(stream=LEGACY_STREAM)
+    return LEGACY_STREAM
+
+
+def _torch(index: int) -> Callable[[], int | None]:
+    def current() -> int | None:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return None
+        # The public call builds a Stream object, which takes longer than a small kernel.
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        return (raw(index) if raw else torch.cuda.current_stream(index).cuda_stream) or LEGACY_STREAM
+
+    return current
+
+
+def _cupy(index: int) -> Callable[[], int | None]:
+    def current() -> int | None:
+        cupy = sys.modules.get("cupy")
+        return cupy and (cupy.cuda.get_current_stream(index).ptr or LEGACY_STREAM)
+
+    return current
+
+
+_CURRENT: dict[str, Callable[[int], Callable[[], int | None]]] = {
+    "torch": _torch,
+    "cupy": _cupy,
+    "legacy": lambda index: lambda: LEGACY_STREAM,
+}
+
+
+def pinned_addresses(memories: Iterable[Memory]) -> Callable[[], None] | None:
+    """A check that no PyTorch tensor has been pointed at other memory since the plan took its address."""
+    expected = {
+        id(m.source): (m.source, dlpack.read(m.owner))
+        for m in memories
+        if "torch" in m.lenders and m.source is not None
+    }
+    tensors = [tensor for tensor, layout in expected.values() if 0 not in layout.shape]
+    addresses = [layout.address for _, layout in expected.values() if 0 not in layout.shape]
+    if not tensors:
+        return None
+    address = sys.modules["torch"].Tensor.data_ptr
+
+    def check() -> None:
+        if list(map(address, tensors)) != addresses:
+            raise GraphError(
+                "a PyTorch tensor of this plan now points at other memory (after resize_, set_ or `.data =`). "
+                "Update it in place with copy_, or build a new plan"
+            )
+
+    return check

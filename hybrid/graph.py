@@ -1,0 +1,126 @@
+"""The graph builder."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from hybrid import foreign
+from hybrid.errors import GraphError, blame
+from hybrid.provider import Access, Operation
+from hybrid.task import Declaration, KernelTask, LibraryTask, Mode, Rule, Task
+from hybrid.view import Memory, describe, require_writeable
+
+
+@dataclass(frozen=True)
+class GraphSnapshot:
+    """A graph as it stood when `TaskGraph.snapshot` was called."""
+
+    name: str
+    _tasks: tuple[Task, ...] = field(repr=False)
+    _declarations: tuple[Declaration, ...] = field(repr=False)
+
+    def snapshot(self) -> Self:
+        return self
+
+
+class TaskGraph:
+    """Tasks in order. It means what calling them one after another in Python means.
+
+    Each method returns the graph, for chaining. One that raises leaves the graph as it was.
+    """
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise GraphError(f"a graph's name is a string, not {type(name).__name__}")
+        self._name = name
+        self._tasks: dict[str, Task] = {}
+        self._declarations: list[Declaration] = []
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"TaskGraph({self._name!r}, tasks={list(self._tasks)})"
+
+    def _check_name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise GraphError(f"a task's first argument is its name, a string, not {type(name).__name__}")
+        if name in self._tasks:
+            raise GraphError(f"graph {self._name!r} already has a task named {name!r}. Give each task its own name")
+
+    def task(self, name: str, fn: Callable[..., object], /, *args: Any, options: Iterable[str] = ()) -> Self:
+        """Add a Python function, to be compiled when a plan is built. `options` are NVRTC flags."""
+        self._check_name(name)
+        with blame(name):
+            self._tasks[name] = KernelTask.of(name, fn, args, options)
+        return self
+
+    def library_task(self, name: str, op: Callable[..., Operation], /, *args: Any, **kwargs: Any) -> Self:
+        """Add a provider's operation, such as `cublas.gemm`. Its shapes and dtypes are checked now."""
+        self._check_name(name)
+        what = getattr(op, "__name__", type(op).__name__)
+        wrong = GraphError(
+            f"{what} is not a provider's operation (see hy.provider.operation). Add a Python function with .task"
+        )
+        with blame(name, foreign=what):
+            # A kernel handed over by mistake would run here, on the user's data.
+            if not getattr(op.func if isinstance(op, functools.partial) else op, "_is_operation", False):
+                raise wrong
+            try:
+                inspect.signature(op).bind(*args, **kwargs)
+            except TypeError as error:
+                raise GraphError(f"cannot call {what} like this: {error}") from None
+            operation = op(*args, **kwargs)
+            if not isinstance(operation, Operation):
+                raise wrong
+            for key, argument in operation.arguments.items():
+                if argument.access is not Access.READ:
+                    require_writeable(argument.array, repr(key))
+        self._tasks[name] = LibraryTask(name, operation)
+        return self
+
+    def transfer_to_device(self, *arrays: Any, mode: Mode = Mode.EVERY_EXECUTION) -> Self:
+        """Upload at every execution, or with `hy.FIRST_EXECUTION` only once."""
+        rules = {Mode.EVERY_EXECUTION: Rule.UPLOAD_EVERY, Mode.FIRST_EXECUTION: Rule.UPLOAD_FIRST}
+        return self._declare(_rule("transfer_to_device", rules, mode), arrays)
+
+    def transfer_to_host(self, *arrays: Any, mode: Mode = Mode.EVERY_EXECUTION) -> Self:
+        """Download at every execution, or with `hy.ON_DEMAND` only in `plan.transfer_to_host`."""
+        rules = {Mode.EVERY_EXECUTION: Rule.DOWNLOAD_EVERY, Mode.ON_DEMAND: Rule.DOWNLOAD_ON_DEMAND}
+        return self._declare(_rule("transfer_to_host", rules, mode), arrays)
+
+    def persist_on_device(self, *arrays: Any) -> Self:
+        """Upload at most once, keep on the device between executions and graphs, and download on demand."""
+        return self._declare(Rule.PERSIST, arrays)
+
+    def consume_from_device(self, *arrays: Any) -> Self:
+        """Use what an earlier graph of the same plan left on the device."""
+        return self._declare(Rule.CONSUME, arrays)
+
+    def _declare(self, rule: Rule, arrays: Iterable[Any]) -> Self:
+        views = [foreign.as_view(array) for array in arrays]
+        for view in views:
+            where = f"graph {self._name!r}: {rule.value} of {describe(view)}"
+            if not isinstance(view._storage, Memory):
+                raise GraphError(
+                    f"{where}: a temporary lives for one execution, on the device. Use a NumPy array or a hy.Array"
+                )
+            if rule in (Rule.DOWNLOAD_EVERY, Rule.DOWNLOAD_ON_DEMAND):
+                require_writeable(view, f"{where}: it")
+        self._declarations += [Declaration(rule, view) for view in views]
+        return self
+
+    def snapshot(self) -> GraphSnapshot:
+        """An immutable copy. It shares the arrays, and does not see tasks that are added later."""
+        return GraphSnapshot(self._name, tuple(self._tasks.values()), tuple(self._declarations))
+
+
+def _rule(method: str, rules: dict[Mode, Rule], mode: Mode) -> Rule:
+    if not isinstance(mode, Mode) or mode not in rules:
+        raise GraphError(f"the mode of {method} is {' or '.join(map(repr, rules))}, not {mode!r}")
+    return rules[mode]

@@ -1,0 +1,62 @@
+"""`hy.compile`: a kernel's generated code, with no GPU and no graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from hybrid import sources
+from hybrid.devices.cuda import nvrtc
+from hybrid.devices.cuda.libraries import load_library
+from hybrid.errors import CompileError, ProviderError, blame
+from hybrid.jit.program import Target, generate
+from hybrid.planning.placement import place
+from hybrid.planning.steps import kernel_call
+from hybrid.task import KernelTask, map_arrays
+
+
+class CompiledKernel:
+    """What `hy.compile` gives: `source` for any target, and for CUDA `ptx` and `cubin`."""
+
+    def __init__(self, source: str, target: Target, arch: str, options: tuple[str, ...]) -> None:
+        self.source, self._target, self._arch, self._options = source, target, arch, options
+
+    @functools.cached_property
+    def _binary(self) -> nvrtc.Binary:
+        if self._target != "cuda":
+            raise CompileError(f"only target='cuda' has PTX and a cubin. For {self._target!r}, read .source")
+        return nvrtc.build(self.source, self._arch, self._options)
+
+    @property
+    def ptx(self) -> str:
+        return self._binary.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._binary.cubin
+
+
+def compile(
+    fn: Callable[..., object], /, *args: Any, target: Target = "cuda", arch: str = "sm_90", options: Iterable[str] = ()
+) -> CompiledKernel:
+    """Compile `fn` for these arguments as a plan would. Only their shapes, dtypes and layouts matter."""
+    if target not in ("cuda", "cpu"):
+        raise CompileError(f"this version of Hybrid has the targets 'cuda' and 'cpu', not {target!r}")
+    if not isinstance(arch, str) or not re.fullmatch(r"sm_[0-9]+[af]?", arch):
+        raise CompileError(f"arch names a GPU, as 'sm_80' and 'sm_90' do. {arch!r} does not")
+    name = getattr(fn, "__name__", type(fn).__name__)
+    with blame(name):
+        task = KernelTask.of(name, fn, args, options)
+        placed = place(task.views(), shares_host_memory=target == "cpu")
+        call = kernel_call(name, replace(task, args=map_arrays(task.args, placed)))
+        kernel = CompiledKernel(generate(call.traced, name, target).source, target, arch, task.options)
+        sources.show(name, kernel.source, target)
+        if target == "cuda":
+            with contextlib.suppress(ProviderError):  # without NVRTC the source is still worth having
+                load_library("nvrtc")
+                kernel._binary  # noqa: B018
+    return kernel

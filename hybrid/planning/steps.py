@@ -1,0 +1,145 @@
+"""Turns tasks into steps: traced kernels and library calls, with what each reads and writes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+
+from hybrid import registry
+from hybrid.errors import GraphError, blame
+from hybrid.jit import ir
+from hybrid.jit.access import Usage
+from hybrid.jit.program import Trace, trace
+from hybrid.provider import Access, Argument, Kernel, Operation, Provider
+from hybrid.task import KernelTask, Task, leaves, map_arrays
+from hybrid.view import View, array_type, byte_range, identity, overlaps, require_writeable
+
+_USAGES = {
+    Access.READ: Usage(reads=True, reads_first=True, reads_all_first=True),
+    Access.WRITE: Usage(writes=True, overwrites=True),
+    Access.READ_WRITE: Usage(reads=True, writes=True, overwrites=True, reads_first=True, reads_all_first=True),
+}
+
+
+@dataclass(frozen=True)
+class Use:
+    name: str
+    view: View
+    usage: Usage
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    title: str
+    uses: tuple[Use, ...]
+    """One for each of the traced function's parameters."""
+    traced: Trace
+    options: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryCall:
+    title: str
+    uses: tuple[Use, ...]
+    provider: Provider
+    operation: Operation
+
+
+Call = KernelCall | LibraryCall
+
+
+@dataclass(frozen=True)
+class Step:
+    """One unit of a plan's work."""
+
+    tasks: tuple[str, ...]
+    """The names of the tasks that it covers."""
+    _calls: tuple[Call, ...] = field(repr=False)
+
+    @property
+    def _name(self) -> str:
+        return "+".join(self.tasks)
+
+
+def step(task: Task, placed: Callable[[View], View]) -> Step:
+    if isinstance(task, KernelTask):
+        with blame(task.name):
+            function = task.function.func if isinstance(task.function, functools.partial) else task.function
+            if getattr(function, "_is_operation", False):
+                raise GraphError(f"{function.__name__} is a provider's operation. Add it with .library_task")
+            title = f"kernel {getattr(function, '__name__', type(function).__name__)}"
+            return Step((task.name,), (kernel_call(title, replace(task, args=map_arrays(task.args, placed))),))
+    operation = task.operation
+    arguments = {name: Argument(placed(a.array), a.access) for name, a in operation.arguments.items()}
+    with blame(task.name, foreign=operation.provider):
+        provider = registry.find(operation.provider)
+        parts = [] if operation.empty else provider.expand(replace(operation, arguments=arguments))
+        calls = [
+            kernel_call(part.purpose, KernelTask.of(task.name, part.function, part.args))
+            if isinstance(part, Kernel)
+            else _library_call(part)
+            for part in parts
+            if isinstance(part, Kernel) or not part.empty
+        ]
+    return Step((task.name,), tuple(calls))
+
+
+def _library_call(operation: Operation) -> LibraryCall:
+    uses = tuple(Use(name, argument.array, _USAGES[argument.access]) for name, argument in operation.arguments.items())
+    return LibraryCall(f"{operation.provider}/{operation.function}", uses, registry.find(operation.provider), operation)
+
+
+def kernel_call(title: str, task: KernelTask) -> KernelCall:
+    """Trace a task whose views are placed. The same view, passed twice, is one array to the kernel."""
+    buffers: dict[Hashable, ir.Buffer] = {}
+    views: dict[ir.Buffer, list[View]] = {}
+    names = _parameter_names(task)
+
+    def buffer(view: View) -> ir.Buffer:
+        name = next(names)
+        found = buffers.setdefault(identity(view) if view.size else object(), ir.Buffer(name, array_type(view)))
+        views.setdefault(found, []).append(view)
+        return found
+
+    args = map_arrays(task.args, buffer)
+    traced = trace(task.function, args, list(views))
+    uses = []
+    for (found, aliases), usage in zip(views.items(), traced.usages, strict=True):
+        # Of an array and a read-only view of it, the kernel may write the array.
+        uses.append(Use(found.name, max(aliases, key=lambda view: view.writeable), usage))
+        if usage.writes:
+            line = f" (on line {usage.first_write.line})" if usage.first_write else ""
+            require_writeable(uses[-1].view, f"{found.name!r}{line}")
+    _refuse_overlap(uses)
+    return KernelCall(title, tuple(uses), traced, task.options)
+
+
+def _parameter_names(task: KernelTask) -> Iterator[str]:
+    """The parameter that each array argument is passed to."""
+    try:
+        parameters = list(inspect.signature(task.function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    for name, arg in zip(itertools.chain(named, (f"{rest}[{k}]" for k in itertools.count())), task.args, strict=False):
+        for k, leaf in enumerate(leaves(arg)):
+            if isinstance(leaf, View):
+                yield name if leaf is arg else f"{name}[{k}]"
+
+
+def _refuse_overlap(uses: list[Use]) -> None:
+    ordered = sorted(uses, key=lambda use: (hash(use.view._storage.space), byte_range(use.view)))
+    for k, a in enumerate(ordered):
+        for b in ordered[k + 1 :]:
+            if a.view._storage.space != b.view._storage.space or byte_range(b.view)[0] >= byte_range(a.view)[1]:
+                break
+            if (a.usage.writes or b.usage.writes) and overlaps(a.view, b.view):
+                written, other = (a, b) if a.usage.writes else (b, a)
+                raise GraphError(
+                    f"{written.name!r} is written and shares elements with {other.name!r}, so the result would depend on "
+                    "the order of the iterations. Pass the very same view for both, or write to a hy.temp first"
+                )

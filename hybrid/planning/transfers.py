@@ -1,0 +1,217 @@
+"""Works out, byte by byte, what each graph uploads and downloads."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.errors import GraphError
+from hybrid.planning.byteset import NOTHING, ByteSet
+from hybrid.planning.placement import Mirror
+from hybrid.planning.steps import Step, Use
+from hybrid.task import Declaration, Rule
+from hybrid.view import Scratch, View, describe, identity
+
+MOST_COPIES = 16
+"""A set of more runs than this moves as one range."""
+
+_CONFLICTS = (
+    (Rule.UPLOAD_FIRST, Rule.UPLOAD_EVERY),
+    (Rule.UPLOAD_EVERY, Rule.PERSIST),
+    (Rule.UPLOAD_EVERY, Rule.CONSUME),
+    (Rule.UPLOAD_FIRST, Rule.CONSUME),
+    (Rule.DOWNLOAD_EVERY, Rule.DOWNLOAD_ON_DEMAND),
+    (Rule.DOWNLOAD_EVERY, Rule.PERSIST),
+)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A graph whose arrays are placed and whose tasks are steps."""
+
+    name: str
+    steps: tuple[Step, ...]
+    declarations: tuple[Declaration, ...]
+
+    def uses(self) -> Iterator[tuple[Step, list[Use]]]:
+        """Call by call, in order."""
+        return ((step, list(call.uses)) for step in self.steps for call in step._calls)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one graph does with one mirror."""
+
+    mirror: Mirror
+    label: str
+    upload: ByteSet
+    upload_once: ByteSet
+    """Unless an earlier execution, of any graph, has put it on the device."""
+    download: ByteSet
+    consumed: ByteSet
+    touched: ByteSet
+    """Valid on the device once the graph has run."""
+    held: ByteSet
+    """What the device may hold that the host does not. No upload may spill into it."""
+
+
+@dataclass(frozen=True)
+class _Flow:
+    label: str
+    needed: ByteSet
+    """Its earlier contents matter."""
+    written: ByteSet
+    overwritten: ByteSet
+    declared: dict[Rule, ByteSet]
+
+
+def _bytes_cache() -> Callable[[View], ByteSet]:
+    known: dict[Hashable, ByteSet] = {}
+
+    def of(view: View) -> ByteSet:
+        if identity(view) not in known:
+            known[identity(view)] = ByteSet.of(view)
+        return known[identity(view)]
+
+    return of
+
+
+def _flows(graph: Graph) -> dict[Mirror, _Flow]:
+    bytes_of = _bytes_cache()
+    labels: dict[Mirror, str] = {}
+    needed: dict[Mirror, list[ByteSet]] = defaultdict(list)
+    written: dict[Mirror, set[ByteSet]] = defaultdict(set)
+    overwritten: dict[Mirror, ByteSet] = defaultdict(lambda: NOTHING)
+    declared: dict[Mirror, dict[Rule, list[ByteSet]]] = defaultdict(lambda: defaultdict(list))
+    for step, uses in graph.uses():
+        mirrored = [(use.view._storage, use) for use in uses if isinstance(use.view._storage, Mirror)]
+        for mirror, use in mirrored:
+            labels.setdefault(mirror, f"{use.name} of {step._name!r}, {describe(use.view)}")
+            if use.usage.reads or (use.usage.writes and not use.usage.overwrites):
+                needed[mirror].append(bytes_of(use.view) - overwritten[mirror])
+        for mirror, use in mirrored:
+            if use.usage.writes:
+                written[mirror].add(bytes_of(use.view))
+            if use.usage.overwrites:
+                overwritten[mirror] |= bytes_of(use.view)
+    for declaration in graph.declarations:
+        if isinstance(storage := declaration.view._storage, Mirror):
+            labels.setdefault(storage, describe(declaration.view))
+            declared[storage][declaration.rule].append(bytes_of(declaration.view))
+    return {
+        mirror: _Flow(
+            label,
+            _union(needed[mirror]),
+            _union(list(written[mirror])),
+            overwritten[mirror],
+            {rule: _union(declared[mirror][rule]) for rule in Rule},
+        )
+        for mirror, label in labels.items()
+    }
+
+
+def _union(sets: Sequence[ByteSet]) -> ByteSet:
+    distinct = list(dict.fromkeys(part for part in sets if part))
+    return ByteSet.union(distinct) if len(distinct) > 1 else distinct[0] if distinct else NOTHING
+
+
+def plan(graphs: Sequence[Graph]) -> list[list[Traffic]]:
+    """For each graph, its traffic. Uploading once and persisting hold for the whole plan."""
+    flows: dict[Mirror, dict[int, _Flow]] = defaultdict(dict)
+    for k, graph in enumerate(graphs):
+        for mirror, flow in _flows(graph).items():
+            flows[mirror][k] = flow
+    traffic: list[list[Traffic]] = [[] for _ in graphs]
+    for mirror, by_graph in flows.items():
+        anywhere = {rule: _union([flow.declared[rule] for flow in by_graph.values()]) for rule in Rule}
+        once = anywhere[Rule.UPLOAD_FIRST] | anywhere[Rule.PERSIST]
+        held = once | anywhere[Rule.CONSUME] | anywhere[Rule.DOWNLOAD_ON_DEMAND]
+        on_device = newer = NOTHING
+        for k, flow in by_graph.items():
+            rules, where = flow.declared, f"graph {graphs[k].name!r}: the array ({flow.label})"
+            for a, b in _CONFLICTS:
+                everywhere = Rule.UPLOAD_EVERY in (a, b) and Rule.CONSUME not in (a, b)
+                if (anywhere[a] & anywhere[b]) if everywhere else (rules[a] & rules[b]):
+                    raise GraphError(f"{where} is declared with both {a.value} and {b.value}. Keep one of them")
+            if rules[Rule.CONSUME] - on_device:
+                raise GraphError(
+                    f"{where} is consumed from the device, but no earlier graph of this plan leaves it there. "
+                    "Put the graph that produces it first, or declare transfer_to_device"
+                )
+            kept = anywhere[Rule.PERSIST] | rules[Rule.DOWNLOAD_ON_DEMAND]
+            download = (flow.written - kept) | rules[Rule.DOWNLOAD_EVERY]
+            named = functools.reduce(ByteSet.__or__, rules.values())
+            needed = flow.needed | (named - flow.overwritten)
+            # What an earlier graph wrote and did not download is newer than the host's copy.
+            consumed = rules[Rule.CONSUME] | ((needed & newer) - once - rules[Rule.UPLOAD_EVERY])
+            upload = (needed - once - consumed) | rules[Rule.UPLOAD_EVERY]
+            touched = needed | flow.written | named
+            traffic[k].append(Traffic(mirror, flow.label, upload, needed & once, download, consumed, touched, held))
+            on_device, newer = on_device | touched, (newer | flow.written) - download
+    return traffic
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One copy between the host and a range of a mirror."""
+
+    mirror: Mirror
+    offset: int
+    host: NDArray[Any]
+    mask: NDArray[np.bool_] | None = None
+    """The elements of `host` that take part, if not all."""
+
+    @property
+    def direct(self) -> bool:
+        """Whether the host's bytes can be copied as they lie."""
+        return self.mirror.origin is not None and self.mask is None
+
+    def shaped(self, raw: NDArray[np.uint8]) -> NDArray[Any]:
+        """The device's bytes, as elements that match `host`."""
+        dtype = self.host.dtype
+        return raw.view(dtype if dtype.isnative else dtype.newbyteorder()).reshape(self.host.shape)
+
+
+def pieces(mirror: Mirror, wanted: ByteSet, spare: ByteSet | None = None) -> list[Piece]:
+    """The copies that move `wanted`. They may move more, but nothing of `spare`; with None, nothing else at all."""
+    if not wanted:
+        return []
+    host = mirror.host()
+    if mirror.origin is None:
+        elements = wanted.holds(np.arange(0, mirror.nbytes, host.itemsize)) if wanted.nbytes < mirror.nbytes else None
+        return [Piece(mirror, 0, host, None if elements is None else elements.reshape(host.shape))]
+    if len(wanted) > MOST_COPIES:
+        low, high = wanted.hull.edges.tolist()
+        harmless = spare is not None and not (wanted.hull - wanted) & spare
+        return [Piece(mirror, low, host[low:high], None if harmless else wanted.mask())]
+    return [Piece(mirror, low, host[low:high]) for low, high in wanted.edges.reshape(-1, 2).tolist()]
+
+
+def refuse_unwritten_reads(graph: Graph) -> None:
+    """A temporary has no value until a task of this graph writes it."""
+    bytes_of = _bytes_cache()
+    written: dict[Scratch, ByteSet] = defaultdict(lambda: NOTHING)
+    whole: set[Scratch] = set()
+    for step, uses in graph.uses():
+        temps = [
+            (storage, use) for use in uses if isinstance(storage := use.view._storage, Scratch) and storage not in whole
+        ]
+        for storage, use in temps:
+            if use.usage.reads_first and use.view.size:
+                read = bytes_of(use.view)
+                if read - written[storage] if use.usage.reads_all_first else not read & written[storage]:
+                    raise GraphError(
+                        f"task {step._name!r}: {use.name!r}, a temporary, is read before it is written. A hy.temp has no "
+                        "initial value and lasts for one execution of one graph: write it in an earlier task, or use hy.zeros"
+                    )
+        for storage, use in temps:
+            if use.usage.writes:
+                written[storage] |= bytes_of(use.view)
+                if written[storage].nbytes == storage.nbytes:
+                    whole.add(storage)

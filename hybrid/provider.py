@@ -1,0 +1,166 @@
+"""The interface between Hybrid and a library. The built-in providers use nothing else."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+from hybrid.devices.base import Device
+from hybrid.devices.cuda.libraries import Library, load_library
+from hybrid.foreign import as_view, is_array
+from hybrid.view import View, overlaps, same_view
+
+__all__ = [
+    "Access",
+    "Argument",
+    "Context",
+    "Kernel",
+    "Library",
+    "Operation",
+    "Prepared",
+    "Provider",
+    "Session",
+    "View",
+    "as_view",
+    "is_array",
+    "load_library",
+    "operation",
+    "overlaps",
+    "same_view",
+]
+
+
+class Access(enum.Enum):
+    READ = "read"
+    WRITE = "write"
+    """Every element is written, and none is read."""
+    READ_WRITE = "read and write"
+
+
+@dataclass(frozen=True)
+class Argument:
+    array: View
+    access: Access = Access.READ
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One call into a library. It describes the call, and holds nothing of the library's."""
+
+    provider: str
+    function: str
+    arguments: Mapping[str, Argument]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    empty: bool = False
+    """It has nothing to do, so it is neither prepared nor run."""
+    loop_safe: bool = True
+    """False if it records anything but kernels, copies and fills, and so cannot stand in a loop's body."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "arguments", MappingProxyType(dict(self.arguments)))
+        object.__setattr__(self, "options", MappingProxyType(dict(self.options)))
+
+    def __getitem__(self, name: str) -> View:
+        return self.arguments[name].array
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arguments
+
+
+_F = TypeVar("_F", bound=Callable[..., Operation])
+
+
+def operation(function: _F) -> _F:
+    """Marks a function that checks its arguments and returns an `Operation`, for `TaskGraph.library_task`."""
+    function._is_operation = True  # type: ignore[attr-defined]
+    return function
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A Python kernel that a provider runs before or after its library, such as a staging copy."""
+
+    purpose: str
+    """What `explain()` says of it."""
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+
+
+class Session(Protocol):
+    """What a plan lends to a provider's context. `scratch` and `time` are for use inside `prepare`."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def stream(self) -> int:
+        """The plan's CUDA stream. All work goes on it."""
+
+    def scratch(self, like: View | int) -> contextlib.AbstractContextManager[int]:
+        """The address of random data with the layout and alignment of a view, or of so many aligned bytes."""
+
+    def time(self, enqueue: Callable[[], None]) -> float:
+        """The seconds that one call takes on the device, replayed in a graph."""
+
+    def recall(self, key: str) -> str | None:
+        """What `remember` stored under `key` for this kind of card, in any process."""
+
+    def remember(self, key: str, value: str) -> None: ...
+
+
+class Prepared(abc.ABC):
+    """An operation that is ready to run."""
+
+    workspace_bytes: int = 0
+    """Scratch for the length of one call. Other tasks use the same memory."""
+    state_bytes: int = 0
+    """Memory that starts as zeros and is private until `close`."""
+
+    @abc.abstractmethod
+    def enqueue(self, workspace: int, state: int) -> None:
+        """Put the work on the session's stream, neither allocating nor waiting. Addresses are multiples of 256."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what `prepare` made."""
+
+
+class Context(abc.ABC):
+    """A provider's handles, for one plan on one device."""
+
+    @abc.abstractmethod
+    def prepare(self, operation: Operation, addresses: Mapping[str, int]) -> Prepared:
+        """Plan the call, before capture. It is idempotent, and touches none of the arguments' memory."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called after everything that this context prepared is closed."""
+
+
+class Provider(abc.ABC):
+    """A library. Name the subclass in the entry-point group `hybrid.providers`, under its id."""
+
+    id: ClassVar[str]
+
+    @abc.abstractmethod
+    def libraries(self) -> Iterable[Library]:
+        """Load the libraries, which needs no GPU, or raise a `ProviderError` that says what to install."""
+
+    @abc.abstractmethod
+    def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """The operation in NumPy, which the CPU device runs."""
+
+    @abc.abstractmethod
+    def open(self, session: Session) -> Context: ...
+
+    def expand(self, operation: Operation) -> Iterable[Operation | Kernel]:
+        """The steps that carry out `operation`, now that strides, alignment and overlap on the device are known.
+
+        Stage what the library cannot take through `hy.temp` arrays. This runs for every device.
+        """
+        return [operation]

@@ -1,0 +1,22 @@
+"""NVTX ranges. With no profiler attached, each costs two empty calls."""
+
+from __future__ import annotations
+
+import nvtx
+
+
+class Range:
+    """A reusable, named range in NVTX's default domain, so that it nests with other libraries' ranges."""
+
+    __slots__ = ("attributes", "pop", "push")
+
+    def __init__(self, name: str) -> None:
+        domain = nvtx.get_domain()
+        self.attributes = domain.get_event_attributes(name.encode(errors="replace").decode().replace("\0", " "))
+        self.push, self.pop = domain.push_range, domain.pop_range
+
+    def __enter__(self) -> None:
+        self.push(self.attributes)
+
+    def __exit__(self, *exception: object) -> None:
+        self.pop()

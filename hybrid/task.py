@@ -1,0 +1,90 @@
+"""What a graph is made of: tasks, and declarations about transfers."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hybrid import foreign
+from hybrid.errors import GraphError
+from hybrid.provider import Operation
+from hybrid.view import View
+
+
+class Mode(enum.Enum):
+    FIRST_EXECUTION = "first execution"
+    EVERY_EXECUTION = "every execution"
+    ON_DEMAND = "on demand"
+
+    def __repr__(self) -> str:
+        return f"hy.{self.name}"
+
+
+class Rule(enum.Enum):
+    """The values are how a user writes them."""
+
+    UPLOAD_FIRST = "transfer_to_device(mode=hy.FIRST_EXECUTION)"
+    UPLOAD_EVERY = "transfer_to_device(mode=hy.EVERY_EXECUTION)"
+    DOWNLOAD_EVERY = "transfer_to_host(mode=hy.EVERY_EXECUTION)"
+    DOWNLOAD_ON_DEMAND = "transfer_to_host(mode=hy.ON_DEMAND)"
+    PERSIST = "persist_on_device"
+    CONSUME = "consume_from_device"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    rule: Rule
+    view: View
+
+
+@dataclass(frozen=True)
+class KernelTask:
+    name: str
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+    """Arrays are views here, in tuples too."""
+    options: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(name: str, function: Callable[..., object], args: Iterable[Any], options: Iterable[str] = ()) -> KernelTask:
+        if not callable(function):
+            raise GraphError(
+                f"expected a Python function, but got {type(function).__name__}. Pass it without calling it"
+            )
+        flags = None if isinstance(options, str) or not isinstance(options, Iterable) else tuple(options)
+        if flags is None or not all(isinstance(flag, str) and "\0" not in flag for flag in flags):
+            raise GraphError(f"options is a sequence of NVRTC flags, such as ('--use_fast_math',), not {options!r}")
+        return KernelTask(name, function, map_arrays(tuple(args), foreign.as_view), flags)
+
+    def views(self) -> Iterator[View]:
+        return (leaf for leaf in leaves(self.args) if isinstance(leaf, View))
+
+
+@dataclass(frozen=True)
+class LibraryTask:
+    name: str
+    operation: Operation
+
+    def views(self) -> Iterator[View]:
+        return (argument.array for argument in self.operation.arguments.values())
+
+
+Task = KernelTask | LibraryTask
+
+
+def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` with its arrays changed. Lists become tuples, so that a later edit cannot reach the graph."""
+    if isinstance(value, (tuple, list)):
+        items = (map_arrays(item, change) for item in value)
+        return tuple.__new__(type(value) if hasattr(value, "_fields") else tuple, items)
+    return change(value) if foreign.is_array(value) else value
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value

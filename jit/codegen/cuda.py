@@ -1,0 +1,58 @@
+"""The CUDA dialect. It includes no header, so NVRTC needs no toolkit and compiles it quickly."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from hybrid.jit import ir
+from hybrid.jit.codegen.cfamily import Entry, Printer
+from hybrid.jit.codegen.numbers import TYPES
+from hybrid.jit.types import F32, F64, I64, is_integer
+
+_INTEGER_ATOMICS = {
+    "add": "Add",
+    "bitwise_and": "And",
+    "bitwise_or": "Or",
+    "bitwise_xor": "Xor",
+    **dict.fromkeys(("fmin", "minimum"), "Min"),
+    **dict.fromkeys(("fmax", "maximum"), "Max"),
+}
+
+
+class CudaPrinter(Printer):
+    HEADERS = "numbers.h", "narrow.h", "complex.h", "cuda.h"
+
+    def module(self, helpers_: str, kernels: str) -> str:
+        macros = "#define HY_INLINE __device__ __forceinline__\n#define HY_SHARED __shared__\n#define HY_COPY memcpy"
+        return f"{macros}\n{helpers_}\n\n{kernels}"
+
+    @contextlib.contextmanager
+    def signature(self, entry: Entry) -> Iterator[None]:
+        written = ir.touched(entry.launch.body)[1]
+        # With restrict, a compiler may carry a value across a barrier at which another thread changed it.
+        shared = written if ir.contains(entry.launch.body, ir.Barrier) else set()
+        pointers = [
+            f"{'const ' * (buffer not in written)}{TYPES[buffer.type.dtype]}* "
+            f"{'__restrict__ ' * (buffer not in shared)}{self.array(buffer)}"
+            for buffer in (self.parameters[k] for k in entry.arguments)
+        ]
+        self.line(f'extern "C" __global__ void __launch_bounds__({entry.launch.threads})')
+        with self.braces(f"{entry.name}({', '.join([*pointers, 'char* state'])})"):
+            yield
+
+    def atomic(self, stmt: ir.Atomic, address: str) -> str:
+        dtype = stmt.buffer.type.dtype
+        native = {"add": "Add"} if dtype in (F32, F64) else _INTEGER_ATOMICS if is_integer(dtype) else {}
+        if stmt.operand.dtype != dtype or dtype.itemsize < 4 or stmt.op not in native:
+            return super().atomic(stmt, address)
+        if dtype == I64 and stmt.op == "add":
+            return f"atomicAdd(reinterpret_cast<u64*>({address}), u64({self.exact(stmt.operand)}))"
+        return f"atomic{native[stmt.op]}({address}, {self.exact(stmt.operand)})"
+
+    def real(self, op: ir.Op) -> str:
+        exponent = op.args[-1]
+        if op.name == "power" and isinstance(exponent, ir.Const) and exponent.value in (3, 4):
+            # CUDA's pow is some fifty instructions, and no more accurate than this.
+            return self.call(f"hy_raise<{int(exponent.value)}>", op.args[0])
+        return super().real(op)

@@ -1,0 +1,137 @@
+// What only CUDA has, and what it does in hardware.
+
+HY_INLINE int hy_thread() { return threadIdx.x; }
+
+HY_INLINE int hy_block() { return blockIdx.x; }
+
+HY_INLINE int hy_blocks() { return gridDim.x; }
+
+HY_INLINE int hy_popcount(u64 x) { return __popcll(x); }
+
+HY_INLINE float hy_from_f16(hy_f16 x) {
+    float y;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+    return y;
+}
+
+HY_INLINE hy_f16 hy_to_f16(float x) {
+    hy_f16 y;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+    return y;
+}
+
+HY_INLINE hy_bf16 hy_to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+    hy_bf16 y;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+    return y;
+#else
+    return hy_soft_bf16(x);
+#endif
+}
+
+template <int Bytes> struct hy_word { typedef uint4 type; };
+template <> struct hy_word<8> { typedef u64 type; };
+template <> struct hy_word<4> { typedef u32 type; };
+template <> struct hy_word<2> { typedef u16 type; };
+template <> struct hy_word<1> { typedef u8 type; };
+
+template <class T, int N> struct hy_pack { T at[N]; };
+
+template <int N, class T> HY_INLINE hy_pack<T, N> hy_load(const T* address) {
+    typedef typename hy_word<N * sizeof(T)>::type Word;
+    const Word word = *reinterpret_cast<const Word*>(address);
+    return hy_bits<hy_pack<T, N>>(word);
+}
+
+template <class T, class... V> HY_INLINE void hy_store(T* address, V... values) {
+    typedef typename hy_word<sizeof...(V) * sizeof(T)>::type Word;
+    *reinterpret_cast<Word*>(address) = hy_bits<Word>(hy_pack<T, sizeof...(V)>{{T(values)...}});
+}
+
+template <class T, class F> HY_INLINE T hy_by_words(T value, F exchange) {
+    u32 words[(sizeof(T) + 3) / 4] = {};
+    HY_COPY(words, &value, sizeof(T));
+#pragma unroll
+    for (int k = 0; k < int(sizeof(words) / 4); ++k) words[k] = exchange(words[k]);
+    HY_COPY(&value, words, sizeof(T));
+    return value;
+}
+
+template <class T> HY_INLINE T hy_shuffle_xor(u32 mask, T value, int distance) {
+    return hy_by_words(value, [=](u32 word) { return __shfl_xor_sync(mask, word, distance); });
+}
+
+template <class T> HY_INLINE T hy_shuffle_first(u32 mask, T value, int lanes) {
+    return hy_by_words(value, [=](u32 word) { return __shfl_sync(mask, word, 0, lanes); });
+}
+
+HY_INLINE void hy_sync_warp(u32 mask) { __syncwarp(mask); }
+
+HY_INLINE void hy_sync_block() { __syncthreads(); }
+
+// True in the block that arrives last, which then sees what the others wrote. The ticket ends at zero again.
+HY_INLINE bool hy_last_block(u32* ticket) {
+    bool last = false;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicInc(ticket, gridDim.x - 1) == gridDim.x - 1;
+        if (last) __threadfence();
+    }
+    return __syncthreads_or(last);
+}
+
+// gate[0] counts arrivals and gate[1] counts openings. Only for a cooperative launch.
+HY_INLINE void hy_sync_grid(u32* gate) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        const volatile u32* openings = gate + 1;
+        const u32 before = *openings;
+        __threadfence();
+        if (atomicInc(gate, gridDim.x - 1) == gridDim.x - 1) {
+            __threadfence();
+            atomicAdd(gate + 1, 1u);
+        }
+        while (*openings == before) {}
+        __threadfence();
+    }
+    __syncthreads();
+}
+
+// Compare-and-swap on the aligned word that holds the element.
+template <class T, class V, class F> HY_INLINE void hy_atomic(T* address, V operand, F change) {
+    typedef hy_unsigned<T> Word;
+    typedef typename hy_word<sizeof(T)>::type Bits;
+    const u32 offset = u32(reinterpret_cast<u64>(address) % sizeof(Word)), shift = 8 * offset;
+    Word* const word = reinterpret_cast<Word*>(reinterpret_cast<char*>(address) - offset);
+    for (Word seen = *reinterpret_cast<volatile Word*>(word);;) {
+        const Bits old = Bits(seen >> shift), flips = old ^ hy_bits<Bits>(T(change(hy_bits<T>(old), operand)));
+        if (flips == 0) return;
+        const Word found = atomicCAS(word, seen, seen ^ Word(flips) << shift);
+        if (found == seen) return;
+        seen = found;
+    }
+}
+
+template <class T> HY_INLINE void hy_atomic_add(T* address, T value) { atomicAdd(address, value); }
+
+// For elements too wide to swap. Independent thread scheduling lets a warp's lanes take turns.
+template <class T, class V, class F> HY_INLINE void hy_locked(T* address, V operand, F change) {
+    for (bool done = false; !done;) {
+        if (atomicCAS(hy_lock(), 0, 1) == 0) {
+            __threadfence();
+            *address = change(*address, operand);
+            __threadfence();
+            atomicExch(hy_lock(), 0);
+            done = true;
+        }
+    }
+}
+
+HY_INLINE int* hy_lock() {
+    static __device__ int lock;
+    return &lock;
+}
+
+HY_INLINE u64 hy_reserve(u64* count, u64 size) { return atomicAdd(count, size); }

@@ -1,0 +1,138 @@
+"""Collects statements in order, and remembers the loads that are still good."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from hybrid.jit import ir, ops
+from hybrid.jit.errors import Span
+from hybrid.jit.frontend.values import Scalar, Value
+from hybrid.jit.linear import Linear
+from hybrid.jit.reductions import REDUCES_AS
+from hybrid.jit.types import BOOL, F64, I64, kind
+
+Draft = list[Any]
+"""Statements, and drafts of statements that are filled in once types are known."""
+
+LARGEST_EXPRESSION = 48
+"""Larger ones get a variable, which bounds every recursion over expressions."""
+
+
+def finish(draft: Draft) -> ir.Body:
+    """The statements of `draft`, and of the drafts that are its statements' blocks."""
+    body: list[ir.Stmt] = []
+    for item in draft:
+        if isinstance(item, list):
+            body += finish(item)
+        else:
+            body.append(ir.map_blocks(item, lambda block: finish(list(block))))
+    return tuple(body)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.draft: Draft = []
+        self.span: Span | None = None
+        self.loads: dict[tuple[ir.Buffer, Hashable], ir.Var] = {}
+        self._definitions: dict[ir.Expr, ir.Expr] = {}
+
+    def emit(self, stmt: ir.Stmt) -> None:
+        self.draft.append(replace(stmt, span=self.span))
+
+    def reserve(self) -> Draft:
+        """A place, here, for statements that are not known yet."""
+        place: Draft = []
+        self.draft.append(place)
+        return place
+
+    @contextlib.contextmanager
+    def block(self, *, repeats: bool = False) -> Iterator[Draft]:
+        """Collect statements that may not run, or that may run many times."""
+        outer, before, span = self.draft, self.loads, self.span
+        self.draft, self.loads = [], {} if repeats else dict(before)
+        try:
+            yield self.draft
+        finally:
+            written = ir.touched(finish(self.draft))[1] if before else set()
+            self.loads = {key: var for key, var in before.items() if key[0] not in written}
+            self.draft, self.span = outer, span
+
+    def let(self, name: str, expr: ir.Expr) -> ir.Expr:
+        """Evaluate `expr` once. Small index arithmetic stays as it is, so that analyses see through it."""
+        if not isinstance(expr, ir.Op) or (expr.dtype == I64 and expr.size <= 12):
+            return expr
+        if expr.name == "cast" and expr.dtype == F64:
+            return ops.cast(self.let(name, expr.args[0]), F64)
+        var = ir.Var(name, expr.dtype, expr.bounds)
+        self.emit(ir.Assign(var, expr))
+        self._definitions[var] = expr
+        return var
+
+    def bind(self, name: str, value: Value) -> Value:
+        if isinstance(value, Scalar):
+            return Scalar(self.let(name, value.expr), value.weak)
+        if type(value) is tuple:
+            return tuple(self.bind(name, item) for item in value)
+        return value
+
+    def load(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ir.Var:
+        key = _element(buffer, indices)
+        if key not in self.loads:
+            self.loads[key] = ir.Var(buffer.name, buffer.type.dtype)
+            self.emit(ir.Load(buffer, indices, (self.loads[key],)))
+        return self.loads[key]
+
+    def store(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], value: ir.Expr) -> None:
+        loaded = self.loads.get(_element(buffer, indices))
+        update = self._as_update(value, loaded) if loaded else None
+        self.emit(ir.Update(buffer, indices, *update) if update else ir.Store(buffer, indices, (value,)))
+        self.loads = {key: var for key, var in self.loads.items() if key[0] is not buffer}
+
+    def _as_update(self, value: ir.Expr, loaded: ir.Var) -> tuple[str, ir.Expr, ir.Var, ir.Expr] | None:
+        """Recognise `value` as the element's own value, combined with others by one reducing operation."""
+        value = self._expand(value, loaded)
+        node, steps = value, []
+        while node is not loaded:
+            if not isinstance(node, ir.Op):
+                return None
+            sides = [loaded in ir.variables(arg) for arg in node.args]
+            if node.name in REDUCES_AS and sum(sides) == 1 and (sides[0] or node.name != "subtract"):
+                steps.append((node.name, node.args[sides.index(False)]))
+            elif not _is_conversion(node, outermost=not steps, loaded=loaded):
+                return None
+            node = node.args[sides.index(True)]
+        if len({REDUCES_AS[name] for name, _ in steps}) != 1:
+            return None
+        op, dtype = REDUCES_AS[steps[0][0]], steps[0][1].dtype
+        operand: ir.Expr | None = None
+        for name, term in reversed(steps):
+            term = ops.apply("negative", ops.cast(term, dtype)) if name == "subtract" else ops.cast(term, dtype)
+            operand = term if operand is None else ops.apply(op, operand, term)
+        assert operand is not None
+        old = loaded.fresh()
+        return op, operand, old, ops.substitute(value, {loaded: old})
+
+    def _expand(self, expr: ir.Expr, loaded: ir.Var, depth: int = 8) -> ir.Expr:
+        """Write out the variables in `expr` that were computed from `loaded`."""
+        found: dict[ir.Var, ir.Expr] = {}
+        for var in dict.fromkeys(ir.variables(expr)):
+            if depth and var in self._definitions:
+                inner = self._expand(self._definitions[var], loaded, depth - 2)
+                if inner.size <= LARGEST_EXPRESSION and loaded in ir.variables(inner):
+                    found[var] = inner
+        return ops.substitute(expr, found)
+
+
+def _is_conversion(node: ir.Op, *, outermost: bool, loaded: ir.Var) -> bool:
+    """Whether `node` only carries the element to or from the type in which it is combined."""
+    if node.name == "not_equal":
+        return outermost and loaded.dtype == BOOL and node.args[1] == ops.constant(0, node.args[1].dtype)
+    source = node.args[0]
+    return node.name == "cast" and (outermost or source is loaded or kind(source.dtype) == kind(node.dtype))
+
+
+def _element(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> tuple[ir.Buffer, Hashable]:
+    return buffer, tuple(Linear.of(index).key for index in indices)

@@ -1,0 +1,205 @@
+"""Calls: which Python callables a kernel may use, and the builtins that are not arithmetic."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from hybrid.jit import ir, language, ops
+from hybrid.jit.errors import CompileError
+from hybrid.jit.frontend import indexing, maths, numbers, typing
+from hybrid.jit.frontend.values import (
+    Closure,
+    Method,
+    ParallelRanges,
+    Scalar,
+    Sequence,
+    Value,
+    View,
+    describe,
+    integer,
+    is_static,
+    lift,
+    lower,
+    scalar,
+)
+from hybrid.jit.report import Field, Site
+from hybrid.jit.types import ArrayType
+
+if TYPE_CHECKING:
+    from hybrid.jit.frontend.translator import Translator
+
+LARGEST_LOCAL = 1 << 30
+_AT_COMPILE_TIME = (np.dtype, np.finfo, np.iinfo, ml_dtypes.finfo, ml_dtypes.iinfo, np.result_type, np.issubdtype)
+
+
+def call(t: Translator, function: Value, args: list[Value], keywords: Mapping[str, Value]) -> Value:
+    if isinstance(function, Closure):
+        return t.inline(function, args, keywords)
+    if isinstance(function, Method):
+        return _checked(function.call, "this method", args, keywords)
+    if isinstance(function, functools.partial):
+        fixed = {name: lift(value) for name, value in function.keywords.items()}
+        return call(t, function.func, [*lift(function.args), *args], fixed | dict(keywords))
+    name, module = getattr(function, "__name__", describe(function)), getattr(function, "__module__", None) or ""
+    if module == "math" and not keywords and (folded := maths.fold(function, args)) is not None:
+        return folded
+    if isinstance(function, Hashable) and function in _FUNCTIONS:
+        return _checked(_FUNCTIONS[function], name, [t, *args], keywords)
+    if isinstance(function, np.ufunc):
+        return _checked(numbers.numpy_ufunc, name, [t, function, *args], keywords)
+    if isinstance(function, type) and issubclass(function, np.generic):
+        return _checked(numbers.construct, name, [function, *args], keywords)
+    if any(function is known for known in _AT_COMPILE_TIME) and all(map(is_static, args)) and not keywords:
+        try:
+            return lift(function(*map(lower, args)))
+        except (TypeError, ValueError) as error:
+            raise CompileError(f"{name}: {error}") from None
+    if module.partition(".")[0] == "numpy":
+        raise CompileError(
+            f"np.{name} is not supported in kernels, which work an element at a time. Write a loop, with "
+            "hy.local(shape, dtype) for scratch and NumPy's ufuncs (np.exp, np.maximum, ...) on single numbers"
+        )
+    if isinstance(function, FunctionType):
+        return t.inline(t.adopt(function), args, keywords)
+    if isinstance(function, MethodType):
+        return call(t, function.__func__, [lift(function.__self__), *args], keywords)
+    if isinstance(method := inspect.getattr_static(type(function), "__call__", None), FunctionType):
+        return call(t, method, [function, *args], keywords)
+    raise CompileError(
+        f"{name} cannot be called in a kernel. Kernels call Python functions, math.*, NumPy's ufuncs and dtypes, and "
+        "simple builtins. Compute it on the host and pass the result as an argument"
+    )
+
+
+def _checked(handler: Callable[..., Value], name: str, args: list[Value], keywords: Mapping[str, Value]) -> Value:
+    try:
+        _signature(handler).bind(*args, **keywords)
+    except TypeError as error:
+        raise CompileError(f"cannot call {name} like this in a kernel: {error}") from None
+    return handler(*args, **keywords)
+
+
+_signature = functools.lru_cache(maxsize=512)(inspect.signature)
+
+
+def _parallel(t: Translator, *extents: Value) -> ParallelRanges:
+    if not extents:
+        raise CompileError("hy.parallel needs at least one extent. Index a 0-d array with [()], outside any loop")
+    if any(isinstance(extent, tuple) for extent in extents):
+        raise CompileError("hy.parallel takes integers or ranges. Spread a shape with a star: hy.parallel(*x.shape)")
+    ranges = [indexing.sequence(t, e) if isinstance(e, (range, Sequence)) else indexing.count(t, e) for e in extents]
+    if not all(items.is_range for items in ranges):
+        raise CompileError("hy.parallel takes integers or ranges")
+    return ParallelRanges(tuple(ranges))
+
+
+def _local(t: Translator, shape: Value, dtype: Value) -> View:
+    sizes = shape if isinstance(shape, tuple) else (shape,)
+    extents = tuple(indexing.static_integer(size, "the shape of hy.local") for size in sizes)
+    array = ArrayType.dense(numbers.dtype_of(dtype), extents)
+    if min(extents, default=0) < 0 or array.nbytes > LARGEST_LOCAL:
+        raise CompileError(f"hy.local takes 0 bytes to 1 GiB, not the shape {extents}. Pass a hy.temp as an argument")
+    buffer = ir.Buffer("local", array, "local")
+    t.builder.emit(ir.Allocate(buffer))
+    return View(buffer)
+
+
+def _zip(t: Translator, *iterables: Value, strict: Value = None) -> Sequence:
+    columns = [indexing.sequence(t, iterable) for iterable in iterables]
+    lengths = [column.length for column in columns]
+    if not columns or (strict is not None and t.truth(strict) != ops.FALSE and len(set(lengths)) > 1):
+        raise CompileError("zip needs something to zip, and with strict=True lengths that are known to be equal")
+    length = functools.reduce(functools.partial(ops.apply, "min"), lengths)
+    return Sequence(length, lambda k: tuple(c.item(k) for c in columns), unroll=any(c.unroll for c in columns))
+
+
+def _enumerate(t: Translator, iterable: Value, start: Value = None) -> Sequence:
+    items = indexing.sequence(t, iterable)
+    first = ops.index(0) if start is None else typing.as_index(scalar(start), "enumerate's start")
+    return Sequence(items.length, lambda k: (integer(ops.add(first, k)), items.item(k)), unroll=items.unroll)
+
+
+def _reversed(t: Translator, iterable: Value) -> Sequence:
+    items = indexing.sequence(t, iterable)
+    last = ops.subtract(items.length, 1)
+    return Sequence(items.length, lambda k: items.item(ops.subtract(last, k)), items.is_range, items.unroll)
+
+
+def _len(t: Translator, value: Value) -> Scalar:
+    if isinstance(value, (str, np.ndarray)) and np.ndim(value) + isinstance(value, str):
+        return integer(len(value))
+    return integer(indexing.sequence(t, value).length)
+
+
+_FUNCTIONS: dict[Any, Callable[..., Value]] = {
+    **numbers.FUNCTIONS,
+    **maths.FUNCTIONS,
+    language.parallel: _parallel,
+    language.local: _local,
+    range: indexing.count,
+    zip: _zip,
+    enumerate: _enumerate,
+    reversed: _reversed,
+    len: _len,
+    tuple: lambda t, items: tuple(indexing.unpack(t, items)),
+}
+
+_Piece = str | tuple[Field, ir.Expr]
+
+
+def print_(t: Translator, node: ast.Call) -> None:
+    groups: list[list[_Piece]] = []
+    for arg in node.args:
+        if isinstance(arg, ast.JoinedStr):
+            groups.append(list(_formatted(t, arg)))
+        elif isinstance(arg, ast.Starred):
+            groups += [list(_pieces(item)) for item in indexing.unpack(t, t.evaluate(arg.value))]
+        else:
+            groups.append(list(_pieces(t.evaluate(arg))))
+    options = {"sep": " ", "end": "\n"} | {str(keyword.arg): t.evaluate(keyword.value) for keyword in node.keywords}
+    options.pop("flush", None)
+    if len(options) > 2 or not all(isinstance(text, str) for text in options.values()):
+        raise CompileError("in a kernel, print takes only sep, end and flush, and sep and end must be strings")
+    pieces = [piece for group in groups for piece in (options["sep"], *group)][1:] + [options["end"]]
+    site = Site(tuple(piece if isinstance(piece, str) else piece[0] for piece in pieces), t.builder.span)
+    t.builder.emit(ir.Print(site, tuple(piece[1] for piece in pieces if not isinstance(piece, str))))
+
+
+def _formatted(t: Translator, node: ast.JoinedStr) -> Iterator[_Piece]:
+    for part in node.values:
+        if isinstance(part, ast.FormattedValue):
+            spec = list(_formatted(t, part.format_spec)) if isinstance(part.format_spec, ast.JoinedStr) else []
+            if not all(isinstance(piece, str) for piece in spec):
+                raise CompileError("a format must be known when the plan is built")
+            conversion = chr(part.conversion) if part.conversion > 0 else ""
+            yield from _pieces(t.evaluate(part.value), conversion, "".join(map(str, spec)))
+        else:
+            yield t.evaluate(part)
+
+
+def _pieces(value: Value, conversion: str = "", spec: str = "") -> Iterator[_Piece]:
+    try:
+        if isinstance(value, Scalar) and not (value.weak and is_static(value)):
+            field = Field(value.dtype, value.weak, conversion or ("" if spec else "s"), spec)
+            field.render(bytes(16))  # a bad format fails here, and not after the kernel has run
+            yield field, value.expr
+        elif isinstance(value, tuple) and not spec:
+            yield "("
+            for k, item in enumerate(value):
+                yield ", " * bool(k)
+                yield from _pieces(item, "r")
+            yield ",)" if len(value) == 1 else ")"
+        elif is_static(value):
+            yield format({"r": repr, "a": ascii, "s": str}.get(conversion, lambda x: x)(lower(value)), spec)
+        else:
+            raise CompileError(f"print takes numbers, tuples and text, not {describe(value)}. Print its elements")
+    except (TypeError, ValueError) as error:
+        raise CompileError(f"cannot print {describe(value)} with the format {spec!r}: {error}") from None

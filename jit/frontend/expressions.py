@@ -1,0 +1,215 @@
+"""Expressions: operators, attributes, indexing and short circuits."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybrid.jit import ir, ops
+from hybrid.jit.errors import CompileError
+from hybrid.jit.frontend import calls, flow, indexing, numbers, typing
+from hybrid.jit.frontend.values import Method, Scalar, Value, View, describe, integer, is_static, lift, lower, scalar
+from hybrid.jit.types import kind
+
+if TYPE_CHECKING:
+    from hybrid.jit.frontend.translator import Translator
+
+BINARY: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "remainder",
+    ast.Pow: "power",
+    ast.LShift: "left_shift",
+    ast.RShift: "right_shift",
+    ast.BitAnd: "bitwise_and",
+    ast.BitOr: "bitwise_or",
+    ast.BitXor: "bitwise_xor",
+}
+_COMPARE: dict[type[ast.AST], str] = {
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+}
+_COMPREHENSION = "comprehensions are not supported in kernels. Write a for loop"
+_INSTEAD: dict[type[ast.AST], str] = {
+    ast.List: "lists are not supported in kernels. Use a tuple, or hy.local(shape, dtype) for scratch",
+    ast.Dict: "dicts are not supported in kernels. Use tuples or arrays",
+    ast.Set: "sets are not supported in kernels. Use a tuple",
+    ast.Slice: "slices are not supported in kernels. Loop over the indices, or pass the slice as the task's argument",
+    ast.NamedExpr: "`:=` is not supported in kernels. Assign the name on a line of its own",
+    ast.JoinedStr: "an f-string can only be an argument of print",
+    **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), _COMPREHENSION),
+}
+
+
+def evaluate(t: Translator, node: ast.expr) -> Value:
+    match node:
+        case ast.Constant():
+            return lift(node.value)
+        case ast.Name():
+            return t.lookup(t.frame, node.id)
+        case ast.Tuple():
+            return tuple(spread(t, node.elts))
+        case ast.BinOp():
+            return _chain(t, node)
+        case ast.UnaryOp(op=ast.Not()):
+            return Scalar(ops.negate(t.condition(node.operand)), weak=True)
+        case ast.UnaryOp():
+            operand = scalar(t.evaluate(node.operand))
+            if isinstance(node.op, ast.UAdd):
+                return operand if kind(operand.dtype) != "b" else typing.operate("add", operand, integer(0))
+            return typing.operate("negative" if isinstance(node.op, ast.USub) else "invert", operand)
+        case ast.BoolOp():
+            return short_circuit(t, node, t.evaluate)
+        case ast.Compare():
+            return _compare(t, t.evaluate(node.left), list(zip(node.ops, node.comparators, strict=True)))
+        case ast.IfExp():
+            return branch(t, t.condition(node.test), lambda: t.evaluate(node.body), lambda: t.evaluate(node.orelse))
+        case ast.Attribute():
+            return _attribute(t, t.evaluate(node.value), node.attr)
+        case ast.Subscript():
+            return indexing.subscript(t, t.evaluate(node.value), node.slice)
+        case ast.Lambda():
+            return t.define(node)
+        case ast.Call():
+            return _call(t, node)
+    raise CompileError(_INSTEAD.get(type(node), "this expression is not supported in kernels. Move it to the host"))
+
+
+def spread(t: Translator, nodes: Sequence[ast.expr]) -> list[Value]:
+    values: list[Value] = []
+    for node in nodes:
+        if isinstance(node, ast.Starred):
+            values += indexing.unpack(t, t.evaluate(node.value))
+        else:
+            values.append(t.evaluate(node))
+    return values
+
+
+def _call(t: Translator, node: ast.Call) -> Value:
+    function = t.evaluate(node.func)
+    if any(keyword.arg is None for keyword in node.keywords):
+        raise CompileError("** is not supported in calls. Pass each keyword by name")
+    if function is print:
+        return calls.print_(t, node)
+    args = spread(t, node.args)
+    return calls.call(t, function, args, {str(keyword.arg): t.evaluate(keyword.value) for keyword in node.keywords})
+
+
+def _chain(t: Translator, node: ast.BinOp) -> Value:
+    """`a + b + c + ...` leans left, and may be longer than Python's stack is deep."""
+    links = [node]
+    while isinstance(links[-1].left, ast.BinOp):
+        links.append(links[-1].left)
+    value = t.evaluate(links[-1].left)
+    for link in reversed(links):
+        with t.at(link):
+            value = t.trim(binary(link.op, value, t.evaluate(link.right)))
+    return value
+
+
+def binary(op: ast.operator, left: Value, right: Value) -> Value:
+    if isinstance(op, ast.MatMult):
+        raise CompileError("`@` is not supported in kernels. Write the loops, or add cublas.gemm as a library task")
+    name = BINARY[type(op)]
+    if name == "add" and isinstance(left, tuple) and isinstance(right, tuple):
+        return left + right
+    return numbers.reducing(name, left, right) or typing.operate(name, scalar(left), scalar(right))
+
+
+def branch(t: Translator, condition: ir.Expr, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+    """The value of one arm, with the other left unevaluated."""
+    if isinstance(condition, ir.Const):
+        return then() if condition.value else otherwise()
+    drafts: list[Any] = []
+    edges = []
+    for arm in (then, otherwise):
+        with t.builder.block() as draft:
+            edges.append(t.edge(arm()))
+        drafts.append(draft)
+    a, b = (edge.result for edge in edges)
+    if isinstance(a, Scalar) and isinstance(b, Scalar) and all(draft == [[]] for draft in drafts):
+        return typing.choose(condition, a, b)
+    t.builder.emit(ir.If(condition, *drafts))
+    return flow.join_results("choice", edges)
+
+
+def short_circuit(t: Translator, node: ast.BoolOp, value_of: Callable[[ast.expr], Value]) -> Value:
+    def extend(left: Value, operand: ast.expr) -> Value:
+        left = t.builder.bind("t", left) if isinstance(left, Scalar) and kind(left.dtype) != "b" else left
+        test, is_and = t.truth(left), isinstance(node.op, ast.And)
+        if isinstance(left, Scalar) and kind(left.dtype) == "b":
+            left = Scalar(ops.FALSE if is_and else ops.TRUE, left.weak)  # all that it can be, where it is the result
+        arms = (lambda: value_of(operand)), (lambda: left)
+        return t.trim(branch(t, test, *(arms if is_and else arms[::-1])))
+
+    value = value_of(node.values[0])
+    for operand in node.values[1:]:
+        value = extend(value, operand)
+    return value
+
+
+def _compare(t: Translator, left: Value, links: list[tuple[ast.cmpop, ast.expr]]) -> Value:
+    (op, node), rest = links[0], links[1:]
+    right = t.builder.bind("t", t.evaluate(node)) if rest else t.evaluate(node)
+    result = _relation(t, op, left, right)
+    if not rest:
+        return result
+    return branch(t, result.expr, lambda: _compare(t, right, rest), lambda: Scalar(ops.FALSE, result.weak))
+
+
+def _relation(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Scalar:
+    if isinstance(op, (ast.Is, ast.IsNot)):
+        if isinstance(left, Scalar) and isinstance(right, Scalar):
+            if not (is_static(left) and is_static(right)):
+                raise CompileError("`is` does not compare numbers. Use ==")
+            same = left == right
+        else:
+            same = left is right
+        found = ops.TRUE if same else ops.FALSE
+    elif isinstance(op, (ast.In, ast.NotIn)):
+        found = ops.FALSE
+        for item in indexing.unpack(t, right):
+            found = t.builder.let("found", ops.either(found, numbers.compare(t, "equal", left, item).expr))
+    else:
+        return numbers.compare(t, _COMPARE[type(op)], left, right)
+    return Scalar(ops.negate(found) if isinstance(op, (ast.IsNot, ast.NotIn)) else found, weak=True)
+
+
+def _attribute(t: Translator, owner: Value, name: str) -> Value:
+    known: dict[str, Any]
+    if isinstance(owner, View):
+        dtype = owner.buffer.type.dtype
+        known = {"shape": owner.shape, "ndim": len(owner.shape), "size": math.prod(owner.shape)}
+        known |= {"dtype": dtype, "itemsize": dtype.itemsize}
+        hint = "Loop over the elements, or pass the view that you need as the task's argument"
+    elif isinstance(owner, Scalar):
+        complex_ = kind(owner.dtype) == "c"
+        real = ops.apply("real", owner.expr) if complex_ else owner.expr
+        imag = ops.apply("imag", owner.expr) if complex_ else ops.constant(0, owner.dtype)
+        conjugate = Method(lambda: Scalar(ops.apply("conjugate", owner.expr), owner.weak) if complex_ else owner)
+        known = {"real": Scalar(real, owner.weak), "imag": Scalar(imag, owner.weak), "conjugate": conjugate}
+        if not owner.weak:
+            known |= {"dtype": owner.dtype, "conj": conjugate, "item": Method(lambda: numbers.item(owner))}
+            known["astype"] = Method(lambda dtype: numbers.construct(dtype, owner))
+        hint = "Use the function of that name from math or NumPy"
+    elif isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
+        return getattr(owner, name)
+    elif is_static(owner) and hasattr(lower(owner), name):
+        found = getattr(lower(owner), name)
+        return lift(found.item() if isinstance(found, np.ndarray) and found.ndim == 0 else found)
+    else:
+        raise CompileError(f"{getattr(owner, '__name__', describe(owner))} has no attribute {name!r}")
+    if name not in known:
+        raise CompileError(f"in a kernel, {describe(owner)} has .{', .'.join(known)}, but no .{name}. {hint}")
+    return lift(known[name])

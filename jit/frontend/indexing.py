@@ -1,0 +1,166 @@
+"""Indexing and iterating arrays and tuples."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hybrid.jit import ir, ops
+from hybrid.jit.errors import CompileError
+from hybrid.jit.frontend import typing
+from hybrid.jit.frontend.values import (
+    Scalar,
+    Sequence,
+    Value,
+    View,
+    describe,
+    integer,
+    is_static,
+    lift,
+    lower,
+    scalar,
+)
+from hybrid.jit.linear import Linear
+from hybrid.jit.report import Field, Site
+from hybrid.jit.types import I64, within
+
+if TYPE_CHECKING:
+    from hybrid.jit.frontend.translator import Translator
+
+LONGEST_TUPLE = 256
+
+
+def subscript(t: Translator, owner: Value, key: ast.expr) -> Value:
+    if isinstance(owner, tuple) and isinstance(key, ast.Slice):
+        parts = [
+            part and static_integer(t.evaluate(part), "a tuple's slice") for part in (key.lower, key.upper, key.step)
+        ]
+        if parts[2] == 0:
+            raise CompileError("a slice's step cannot be zero")
+        return owner[slice(*parts)]
+    index = t.evaluate(key)
+    if isinstance(owner, View):
+        return read(t, narrow(t, owner, index))
+    if isinstance(owner, tuple):
+        return _tuple_item(t, owner, _position(t, index, len(owner), f"a tuple of {len(owner)}"))
+    if isinstance(owner, Mapping) and is_static(index) and lower(index) in owner:
+        return lift(owner[lower(index)])
+    raise not_an_array(owner)
+
+
+def not_an_array(owner: Value) -> CompileError:
+    if isinstance(owner, np.ndarray) or hasattr(owner, "__dlpack__") or hasattr(owner, "strides"):
+        return CompileError(
+            "this array is a global or a closure value, so the plan cannot track it. Pass it as an argument"
+        )
+    return CompileError(f"{describe(owner)} cannot be used as an array here. Pass an array as the task's argument")
+
+
+def static_integer(value: Value, role: str) -> int:
+    expr = typing.as_index(scalar(value, role), role)
+    if not isinstance(expr, ir.Const):
+        raise CompileError(f"{role} must be known when the plan is built. Use a shape, a constant or a scalar argument")
+    return int(expr.value)
+
+
+def narrow(t: Translator, view: View, key: Value) -> View:
+    keys = key if isinstance(key, tuple) else (key,)
+    if len(keys) > len(view.shape):
+        raise CompileError(f"{len(keys)} indices are too many for {view.buffer.name!r}, of shape {view.shape}")
+    positions = [
+        _position(t, item, extent, f"axis {axis} of {view.buffer.name!r}, which has size {extent}")
+        for axis, (item, extent) in enumerate(zip(keys, view.shape, strict=False), len(view.indices))
+    ]
+    return View(view.buffer, (*view.indices, *positions))
+
+
+def read(t: Translator, view: View) -> Value:
+    return view if view.shape else Scalar(t.builder.load(view.buffer, view.indices))
+
+
+def write(t: Translator, view: View, value: Value) -> None:
+    if view.shape:
+        raise CompileError(f"this assigns to a whole row, of shape {view.shape}. Loop over its elements")
+    element = typing.assign(scalar(value, "an array element"), view.buffer.type.dtype)
+    t.builder.store(view.buffer, view.indices, element)
+
+
+def _position(t: Translator, key: Value, extent: int, what: str) -> ir.Expr:
+    """An index counted from the front, checked unless it is provably in range."""
+    index = t.builder.let("index", typing.as_index(scalar(key, "an index"), "an index"))
+    allowed = -extent, extent - 1
+    if not within(ir.bounds(index), allowed):
+        site = Site(("index ", Field(I64), f" is out of bounds for {what}"), t.builder.span)
+        t.builder.emit(ir.Check(index, allowed, site))
+    return ops.select(ops.less(index, 0), ops.add(index, extent), index)
+
+
+def _tuple_item(t: Translator, items: tuple[Value, ...], position: ir.Expr) -> Value:
+    if isinstance(position, ir.Const) or not items:
+        if not isinstance(position, ir.Const) or not 0 <= position.value < len(items):
+            raise CompileError(f"this index is out of bounds for a tuple of {len(items)}")
+        return items[position.value]
+    if all(isinstance(item, tuple) and len(item) == len(items[0]) for item in items if isinstance(items[0], tuple)):
+        if isinstance(items[0], tuple):
+            return tuple(_tuple_item(t, column, position) for column in zip(*items, strict=True))
+    if len(items) > LONGEST_TUPLE or not all(isinstance(item, Scalar) for item in items):
+        raise CompileError(
+            f"only a tuple of up to {LONGEST_TUPLE} numbers takes an index that changes at run time. "
+            "Use a constant index, iterate over the tuple itself, or pass an array"
+        )
+    dtype = typing.promote(items)
+    chosen = typing.convert(items[0], dtype)
+    for k, item in enumerate(items[1:], 1):
+        chosen = t.builder.let("item", ops.select(ops.equal(position, k), typing.convert(item, dtype), chosen))
+    return Scalar(chosen, all(item.weak for item in items))
+
+
+def sequence(t: Translator, value: Value) -> Sequence:
+    if isinstance(value, Sequence):
+        return value
+    if isinstance(value, range):
+        return count(t, *map(integer, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple):
+        return Sequence(ops.index(len(value)), lambda k: _tuple_item(t, value, k), unroll=True)
+    if isinstance(value, View) and value.shape:
+        return Sequence(ops.index(value.shape[0]), lambda k: read(t, View(value.buffer, (*value.indices, k))))
+    if isinstance(value, np.ndarray):
+        raise not_an_array(value)
+    raise CompileError(f"cannot iterate over {describe(value)}. Use range(...), hy.parallel(...), an array or a tuple")
+
+
+def unpack(t: Translator, value: Value) -> list[Value]:
+    if isinstance(value, tuple):
+        return list(value)
+    items = sequence(t, value)
+    if not isinstance(items.length, ir.Const) or items.length.value > LONGEST_TUPLE:
+        raise CompileError(
+            f"only up to {LONGEST_TUPLE} items, of a number known in advance, can be unpacked. Use a loop"
+        )
+    return [items.item(ops.index(k)) for k in range(items.length.value)]
+
+
+def count(t: Translator, *args: Value) -> Sequence:
+    """`range(*args)`."""
+    if not 1 <= len(args) <= 3:
+        raise CompileError("range takes one to three arguments")
+    given = [t.builder.let("bound", typing.as_index(scalar(arg, "a bound"), "a bound")) for arg in args]
+    start, stop, step = (ops.index(0), given[0], ops.index(1)) if len(given) == 1 else (*given, ops.index(1))[:3]
+    if step == ops.index(0):
+        raise CompileError("a range's step cannot be zero")
+    if ir.bounds(step)[0] <= 0 <= ir.bounds(step)[1]:
+        site = Site(("a range's step cannot be zero",), t.builder.span)
+        t.builder.emit(ir.Check(ops.cast(ops.equal(step, 0), I64), (0, 0), site))
+    distance = ops.select(ops.less(step, 0), ops.subtract(start, stop), ops.subtract(stop, start))
+    stride = ops.apply("absolute", step)
+    length = ops.divide(ops.add(distance, ops.subtract(stride, 1)), stride)
+    length = t.builder.let("count", ops.apply("max", _tidy(length), ops.index(0)))
+    return Sequence(length, lambda k: integer(ops.add(start, ops.multiply(k, step))), is_range=True)
+
+
+def _tidy(expr: ir.Expr) -> ir.Expr:
+    """Cancel terms, so that range(i, i + 4) has a constant length."""
+    return Linear.of(expr).expr()

@@ -1,0 +1,168 @@
+"""The `math` module. Its results are Python numbers; float32 and narrower operands compute in float32."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybrid.jit import ir, ops
+from hybrid.jit.errors import CompileError
+from hybrid.jit.frontend import indexing, numbers, typing
+from hybrid.jit.frontend.values import Scalar, Value, integer, is_static, lift, lower, scalar
+from hybrid.jit.types import I64
+
+if TYPE_CHECKING:
+    from hybrid.jit.frontend.translator import Translator
+
+_RENAMED = {"pow": "power", "atan2": "arctan2", **{f"a{n}": f"arc{n}" for n in "sin cos tan sinh cosh tanh".split()}}
+_SAME = (
+    "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs fmod copysign nextafter "
+    "degrees radians isnan isinf isfinite modf frexp"
+)
+
+
+def _floats(*args: Value) -> list[Scalar]:
+    operands = [scalar(arg) for arg in args]
+    dtype = typing.math_type(operands)
+    return [Scalar(ops.cast(operand.expr, dtype)) for operand in operands]
+
+
+def _python(value: Value) -> Value:
+    return tuple(map(numbers.item, value)) if isinstance(value, tuple) else numbers.item(value)
+
+
+def _through(ufunc: np.ufunc) -> Callable[..., Value]:
+    return lambda t, *args: _python(numbers.numpy_ufunc(t, ufunc, *_floats(*args)))
+
+
+def _special(name: str) -> Callable[..., Value]:
+    return lambda t, x: _python(Scalar(ops.apply(name, _floats(x)[0].expr)))
+
+
+def _to_integer(name: str) -> Callable[..., Value]:
+    return lambda t, x: numbers.weaken(I64, typing.ufunc(name, scalar(x)))
+
+
+def _log(t: Translator, x: Value, base: Value = None) -> Value:
+    logs = [typing.ufunc("log", operand) for operand in _floats(*([x] if base is None else [x, base]))]
+    return _python(logs[0] if base is None else typing.ufunc("divide", *logs))
+
+
+def _hypot(t: Translator, *args: Value) -> Value:
+    sides = _floats(*args) or [lift(0.0)]
+    return _python(
+        functools.reduce(functools.partial(typing.ufunc, "hypot"), sides[1:], typing.ufunc("absolute", sides[0]))
+    )
+
+
+def _dist(t: Translator, p: Value, q: Value) -> Value:
+    a, b = indexing.unpack(t, p), indexing.unpack(t, q)
+    if len(a) != len(b):
+        raise CompileError("math.dist takes two points with the same number of coordinates")
+    both = _floats(*a, *b)
+    return _hypot(t, *(typing.ufunc("subtract", x, y) for x, y in zip(both, both[len(a) :], strict=False)))
+
+
+def _integers(name: str, empty: int) -> Callable[..., Value]:
+    def fold(t: Translator, *args: Value) -> Value:
+        values = [typing.as_index(scalar(arg), f"an argument of math.{name}") for arg in args]
+        return integer(functools.reduce(functools.partial(ops.apply, name), values, ops.index(empty)))
+
+    return fold
+
+
+def _isclose(t: Translator, a: Value, b: Value, *, rel_tol: Value = None, abs_tol: Value = None) -> Value:
+    x, y, relative, absolute = (
+        t.builder.let("t", value.expr) for value in _floats(a, b, rel_tol or lift(1e-9), abs_tol or lift(0.0))
+    )
+    gap = ops.apply("absolute", ops.subtract(x, y))
+    size = ops.apply("max", ops.apply("absolute", x), ops.apply("absolute", y))
+    near = ops.apply("less_equal", gap, ops.apply("max", ops.multiply(relative, size), absolute))
+    return Scalar(ops.either(ops.equal(x, y), ops.both(near, ops.apply("isfinite", size))), weak=True)
+
+
+def _prod(t: Translator, items: Value, *, start: Value = None) -> Value:
+    total = start or integer(1)
+    for factor in indexing.unpack(t, items):
+        total = t.trim(typing.operate("multiply", scalar(total), scalar(factor)))
+    return total
+
+
+def _ulp(t: Translator, x: Value) -> Value:
+    size = typing.ufunc("absolute", _floats(x)[0])
+    step = numbers.numpy_ufunc(t, np.spacing, size)
+    return _python(typing.choose(typing.ufunc("isinf", size).expr, size, step))
+
+
+# What has no instruction is written in the kernel language, and inlined like any helper.
+
+
+def _isqrt(n: Any) -> Any:
+    root = min(int(math.sqrt(n)), 3037000499)  # the largest root whose square fits
+    if root * root > n:
+        root -= 1
+    return root + 1 if root < 3037000499 and (root + 1) * (root + 1) <= n else root
+
+
+def _perm(n: Any, k: Any = None) -> Any:
+    total = 1
+    for factor in range(n if k is None else k):
+        total *= int(n) - factor
+    return total
+
+
+def _comb(n: Any, k: Any) -> Any:
+    total = 1 if k <= n else 0
+    for j in range(min(int(k), int(n) - int(k))):
+        common = math.gcd(total, j + 1)  # divide first, so that only a result past int64 wraps
+        total = total // common * ((int(n) - j) // ((j + 1) // common))
+    return total
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    size = math.fabs(y)
+    near = math.fmod(math.fabs(x), size)
+    odd = math.fmod(math.fabs(x), 2 * size) >= size
+    far = size - near
+    return math.copysign(1.0, x) * (near if near < far or (near == far and not odd) else -far)
+
+
+def _written(function: Callable[..., Any]) -> Callable[..., Value]:
+    return lambda t, *args: t.inline(t.adopt(function), args, {})  # type: ignore[arg-type]
+
+
+FUNCTIONS: dict[Any, Callable[..., Value]] = {
+    **{getattr(math, name): _through(getattr(np, _RENAMED.get(name, name))) for name in (*_SAME.split(), *_RENAMED)},
+    **{getattr(math, name): _special(name) for name in ("erf", "erfc", "gamma", "lgamma")},
+    **{getattr(math, name): _to_integer(name) for name in ("floor", "ceil", "trunc")},
+    math.log: _log,
+    math.hypot: _hypot,
+    math.dist: _dist,
+    math.ldexp: lambda t, x, i: _python(numbers.numpy_ufunc(t, np.ldexp, _floats(x)[0], i)),
+    math.gcd: _integers("gcd", 0),
+    math.lcm: _integers("lcm", 1),
+    math.isclose: _isclose,
+    math.prod: _prod,
+    math.ulp: _ulp,
+    math.isqrt: _written(_isqrt),
+    math.factorial: _written(_perm),
+    math.perm: _written(_perm),
+    math.comb: _written(_comb),
+    math.remainder: _written(_remainder),
+}
+
+
+def fold(function: Callable[..., Any], args: list[Value]) -> Value:
+    """Python's own answer for a function of `math` on Python constants, or None."""
+    weak = all(is_static(arg) and (not isinstance(arg, Scalar) or arg.weak) for arg in args)
+    large = any(isinstance(arg, Scalar) and arg.dtype == I64 and abs(ir.bounds(arg.expr)[0]) > 10_000 for arg in args)
+    if not weak or (large and function in (math.factorial, math.perm, math.comb)):
+        return None
+    try:
+        return lift(function(*map(lower, args)))
+    except (ArithmeticError, TypeError, ValueError):
+        return None

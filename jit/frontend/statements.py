@@ -1,0 +1,144 @@
+"""Statements other than loops. Each handler says whether control goes on to the next statement."""
+
+from __future__ import annotations
+
+import ast
+from typing import TYPE_CHECKING, Any
+
+from hybrid.jit import ir
+from hybrid.jit.errors import CompileError
+from hybrid.jit.frontend import expressions, flow, indexing, loops, reductions
+from hybrid.jit.frontend.values import Accumulator, Partial, Value, View, misuse
+
+if TYPE_CHECKING:
+    from hybrid.jit.frontend.translator import Translator
+
+_SHARED = "kernels cannot assign to outer names. Return the value, or write it into an array"
+_FAILING = "kernels cannot raise or catch exceptions. Write a flag into an array, and test it on the host"
+_IMPORT = "kernels cannot import. Move the import to the top of the file"
+_INSTEAD: dict[type[ast.AST], str] = {
+    **dict.fromkeys((ast.Global, ast.Nonlocal), _SHARED),
+    **dict.fromkeys((ast.Raise, ast.Try, ast.TryStar), _FAILING),
+    **dict.fromkeys((ast.Import, ast.ImportFrom), _IMPORT),
+    ast.With: "`with` is not supported in kernels. Put it round plan.execute() instead",
+    ast.Match: "`match` is not supported in kernels. Use if and elif",
+    ast.Delete: "`del` is not supported in kernels. Remove it: local names cost nothing",
+    ast.ClassDef: "classes cannot be defined in kernels. Use tuples",
+}
+
+
+def run(t: Translator, node: ast.stmt) -> bool:
+    match node:
+        case ast.Pass() | ast.Assert() | ast.AnnAssign(value=None):
+            pass
+        case ast.Expr():
+            t.evaluate(node.value)
+        case ast.Assign():
+            _assign(t, node.targets, node.value)
+        case ast.AnnAssign(value=ast.expr() as value):
+            _assign(t, [node.target], value)
+        case ast.AugAssign():
+            _augment(t, node)
+        case ast.FunctionDef(decorator_list=[]):
+            set_name(t, node.name, t.define(node))
+        case ast.If():
+            return _branch(t, node)
+        case ast.For() | ast.While():
+            return loops.run(t, node, lambda target, value: store(t, target, value))
+        case ast.Break() | ast.Continue():
+            loops.jump(t, node)
+            return False
+        case ast.Return():
+            _return(t, node)
+            return False
+        case _:
+            raise CompileError(
+                _INSTEAD.get(type(node), "this statement is not supported in kernels. Move it to the host")
+            )
+    return True
+
+
+def _assign(t: Translator, targets: list[ast.expr], node: ast.expr) -> None:
+    t.frame.assigning = frozenset(flow.assigned(targets))
+    value = t.evaluate(node)
+    t.frame.assigning = frozenset()
+    for target in targets:
+        store(t, target, value)
+
+
+def _augment(t: Translator, node: ast.AugAssign) -> None:
+    target = node.target
+    if isinstance(target, ast.Name):
+        current = ast.copy_location(ast.Name(target.id, ast.Load()), target)
+        _assign(t, [target], ast.copy_location(ast.BinOp(current, node.op, node.value), node))
+        return
+    with t.at(target):
+        element = _element(t, target)
+        old = indexing.read(t, element)
+    indexing.write(t, element, expressions.binary(node.op, old, t.evaluate(node.value)))
+
+
+def _element(t: Translator, target: ast.expr) -> View:
+    if not isinstance(target, ast.Subscript):
+        raise CompileError("only names and array elements can be assigned in kernels")
+    owner = t.evaluate(target.value)
+    if not isinstance(owner, View):
+        raise indexing.not_an_array(owner)
+    return indexing.narrow(t, owner, t.evaluate(target.slice))
+
+
+def store(t: Translator, target: ast.expr, value: Value) -> None:
+    with t.at(target):
+        if isinstance(target, ast.Name):
+            set_name(t, target.id, value)
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            _destructure(t, target.elts, indexing.unpack(t, value))
+        else:
+            indexing.write(t, _element(t, target), value)
+
+
+def _destructure(t: Translator, targets: list[ast.expr], items: list[Value]) -> None:
+    star = next((k for k, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+    if star is not None and len(items) >= len(targets) - 1:
+        end = star + len(items) - len(targets) + 1
+        items[star:end] = [tuple(items[star:end])]
+    if len(items) != len(targets):
+        raise CompileError(f"{len(items)} values cannot be unpacked into {len(targets)} names")
+    for target, item in zip(targets, items, strict=True):
+        store(t, target.value if isinstance(target, ast.Starred) else target, item)
+
+
+def set_name(t: Translator, name: str, value: Value) -> None:
+    held = t.frame.names.get(name)
+    if isinstance(held, Accumulator):
+        reductions.contribute(t, held, value)
+    elif isinstance(value, Partial) and any(other is value.accumulator for other in t.frame.names.values()):
+        raise misuse(value.accumulator)
+    else:
+        t.frame.names[name] = t.builder.bind(name, value)
+
+
+def _branch(t: Translator, node: ast.If) -> bool:
+    condition = t.condition(node.test)
+    if isinstance(condition, ir.Const):
+        return t.run(node.body if condition.value else node.orelse)
+    before = t.frame.names
+    drafts: list[Any] = []
+    edges = []
+    for arm in (node.body, node.orelse):
+        t.frame.names = dict(before)
+        with t.builder.block() as draft:
+            if t.run(arm):
+                edges.append(t.edge())
+        drafts.append(draft)
+    t.builder.emit(ir.If(condition, *drafts))
+    t.frame.names = before | (flow.join_names(edges, flow.assigned([node])) if edges else {})
+    return bool(edges)
+
+
+def _return(t: Translator, node: ast.Return) -> None:
+    if any(scope.parallel for scope in t.frame.loops):
+        raise CompileError("`return` cannot leave a parallel loop, whose iterations run at once. Use `continue`")
+    t.frame.returns.append(t.edge(t.evaluate(node.value) if node.value else None))
+    t.frame.returned_in_loop |= bool(t.frame.loops)
+    t.builder.emit(ir.Exit(t.frame.label))

@@ -1,0 +1,195 @@
+"""The state of one translation: frames, names, and the inlining of calls."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from hybrid.jit import ir, source
+from hybrid.jit.errors import CompileError, Span
+from hybrid.jit.frontend import calls, expressions, flow, statements, typing
+from hybrid.jit.frontend.builder import LARGEST_EXPRESSION, Builder, finish
+from hybrid.jit.frontend.values import (
+    Accumulator,
+    Closure,
+    Frame,
+    Partial,
+    Scalar,
+    Unbound,
+    Value,
+    View,
+    lift,
+    misuse,
+    scalar,
+)
+
+DEEPEST_CALL = 24
+MOST_STEPS = 400_000
+"""Syntax nodes that one translation may visit. Helpers are inlined, so this bounds the kernel's size."""
+
+
+def translate(function: Callable[..., object], args: Sequence[Any], parameters: Sequence[ir.Buffer]) -> ir.Function:
+    """The IR of `function(*args)`, where arrays stand in `args` as the buffers of `parameters`."""
+    t = Translator()
+    result = calls.call(t, function, [_argument(arg) for arg in args], {})
+    if result is not None:
+        raise CompileError("a task returns nothing. Write the result into an array argument, as in `out[0] = value`")
+    return ir.Function(tuple(parameters), finish(t.builder.draft))
+
+
+def _argument(arg: Any) -> Value:
+    if isinstance(arg, tuple):
+        return tuple.__new__(type(arg), map(_argument, arg))
+    return View(arg) if isinstance(arg, ir.Buffer) else lift(arg)
+
+
+class Translator:
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.frames: list[Frame] = []
+        self._steps = 0
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    @contextlib.contextmanager
+    def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
+        """Attribute statements and errors to `node`."""
+        outer = self.builder.span
+        self.builder.span = span = self._span(node)
+        self._steps += 1
+        try:
+            if self._steps > MOST_STEPS:
+                raise CompileError("this function is too large once its helpers are inlined. Split it, or use loops")
+            yield
+        except CompileError as error:
+            error.span = error.span or span
+            raise
+        finally:
+            self.builder.span = outer
+
+    def _span(self, node: ast.expr | ast.stmt) -> Span:
+        closure = self.frame.closure
+        text = closure.source.lines[node.lineno - 1]
+        start, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
+        if not text.isascii():  # the syntax tree counts bytes
+            start, end = (len(text.encode()[:at].decode(errors="ignore")) for at in (start, end))
+        end = len(text.rstrip()) if end is None else end
+        return Span(closure.source.file, node.lineno, start, end, text, closure.name, self.frame.caller)
+
+    def evaluate(self, node: ast.expr) -> Value:
+        with self.at(node):
+            return self.trim(expressions.evaluate(self, node))
+
+    def trim(self, value: Value) -> Value:
+        large = isinstance(value, Scalar) and value.expr.size > LARGEST_EXPRESSION
+        return self.builder.bind("t", value) if large else value
+
+    def condition(self, node: ast.expr) -> ir.Expr:
+        """Whether `node` is true. Unlike its value, this needs no common type for `a and b`."""
+        with self.at(node):
+            if isinstance(node, ast.BoolOp):
+                return typing.truth(expressions.short_circuit(self, node, lambda n: Scalar(self.condition(n))))
+            return self.truth(self.evaluate(node))
+
+    def truth(self, value: Value) -> ir.Expr:
+        if value is None or isinstance(value, (tuple, str, Closure)) or callable(value):
+            value = lift(bool(value))
+        return typing.truth(scalar(value, "a condition"))
+
+    def run(self, body: Sequence[ast.stmt]) -> bool:
+        """Translate statements. False if control never reaches their end."""
+        for node in body:
+            with self.at(node):
+                if not statements.run(self, node):
+                    return False
+        return True
+
+    def edge(self, result: Value = None) -> flow.Edge:
+        return flow.Edge(dict(self.frame.names), self.builder.reserve(), self.builder.span, result)
+
+    def lookup(self, frame: Frame, name: str) -> Value:
+        if name not in frame.locals:
+            return frame.closure.outer(name)
+        value = frame.names[name] if name in frame.names else Unbound(f"{name!r} is read before it is assigned")
+        if isinstance(value, Unbound):
+            raise CompileError(value.reason)
+        if isinstance(value, Accumulator):
+            if name not in frame.assigning:
+                raise misuse(value)
+            return Partial(value)
+        return value
+
+    def define(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
+        """A function written inside a kernel."""
+        frame, args = self.frame, node.args
+        keywords = zip(args.kwonlyargs, args.kw_defaults, strict=True)
+        return Closure(
+            source.Source(frame.closure.source.file, frame.closure.source.lines, node),
+            lambda name: self.lookup(frame, name),
+            tuple(map(self.evaluate, args.defaults)),
+            {arg.arg: self.evaluate(default) for arg, default in keywords if default},
+        )
+
+    def adopt(self, function: FunctionType) -> Closure:
+        """A function written outside the kernel."""
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+        def outer(name: str) -> Value:
+            with contextlib.suppress(ValueError, KeyError):
+                if name in cells:
+                    return lift(cells[name].cell_contents)
+                return lift(function.__globals__[name] if name in function.__globals__ else vars(builtins)[name])
+            raise CompileError(f"the name {name!r} is not defined")
+
+        keywords = {name: lift(value) for name, value in (function.__kwdefaults__ or {}).items()}
+        return Closure(source.find(function), outer, lift(function.__defaults__ or ()), keywords)
+
+    def inline(self, closure: Closure, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+        if len(self.frames) >= DEEPEST_CALL:
+            raise CompileError(f"calls nest more than {DEEPEST_CALL} deep here. Write the recursion as a loop")
+        node = closure.source.node
+        names = {name: self.builder.bind(name, value) for name, value in _bind(closure, args, keywords).items()}
+        body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
+        frame = Frame(closure, self.builder.span, names, frozenset([*names, *flow.assigned(body)]))
+        self.frames.append(frame)
+        try:
+            with self.builder.block() as draft:
+                if self.run(body):
+                    frame.returns.append(self.edge())
+            self.builder.emit(ir.Block(frame.label, draft))  # type: ignore[arg-type]
+            if not frame.returns:
+                raise CompileError(f"{closure.name} never returns. Give its loop a way out")
+            return flow.join_results(f"{closure.name}_result", frame.returns, pin=frame.returned_in_loop)
+        finally:
+            self.frames.pop()
+
+
+def _bind(closure: Closure, args: Sequence[Value], keywords: Mapping[str, Value]) -> dict[str, Value]:
+    spec, parameter = closure.source.node.args, inspect.Parameter
+    if spec.kwarg:
+        raise CompileError(f"{closure.name} takes **{spec.kwarg.arg}, which kernels lack. Name each parameter")
+    positional = [*spec.posonlyargs, *spec.args]
+    defaults = dict(zip([arg.arg for arg in positional[::-1]], closure.defaults[::-1], strict=False))
+    defaults |= closure.keyword_defaults
+    groups = (
+        (spec.posonlyargs, parameter.POSITIONAL_ONLY),
+        (spec.args, parameter.POSITIONAL_OR_KEYWORD),
+        ([spec.vararg] if spec.vararg else [], parameter.VAR_POSITIONAL),
+        (spec.kwonlyargs, parameter.KEYWORD_ONLY),
+    )
+    signature = inspect.Signature(
+        [parameter(a.arg, how, default=defaults.get(a.arg, parameter.empty)) for group, how in groups for a in group]
+    )
+    try:
+        bound = signature.bind(*args, **keywords)
+    except TypeError as error:
+        raise CompileError(f"cannot call {closure.name}({', '.join(signature.parameters)}): {error}") from None
+    bound.apply_defaults()
+    return dict(bound.arguments)

@@ -1,0 +1,196 @@
+"""What a Python name can hold while a function is translated.
+
+Besides these, a name may hold a tuple of values, or any Python object that is known at compile
+time: a module, a function, a dtype, a string, None.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from hybrid.jit import ir
+from hybrid.jit.errors import CompileError, Span
+from hybrid.jit.source import Source
+from hybrid.jit.types import BOOL, C128, F64, I64, SUPPORTED, DType, canonical
+
+if TYPE_CHECKING:
+    from hybrid.jit.frontend.flow import Edge, LoopScope
+
+Value: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Scalar:
+    expr: ir.Expr
+    weak: bool = False
+    """A Python number, which takes the type of the other operand."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+
+@dataclass(frozen=True)
+class View:
+    """An array, or the part of one that its leading indices select."""
+
+    buffer: ir.Buffer
+    indices: tuple[ir.Expr, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.buffer.type.shape[len(self.indices) :]
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """Something that a `for` can count through: a range, an array, or a zip of them."""
+
+    length: ir.Expr
+    item: Callable[[ir.Expr], Value]
+    is_range: bool = False
+    unroll: bool = False
+    """Its items may differ in type, so a loop over it is translated once for each."""
+
+
+@dataclass(frozen=True)
+class ParallelRanges:
+    ranges: tuple[Sequence, ...]
+
+
+@dataclass(frozen=True)
+class Unbound:
+    """A name that cannot be read here. Reading it is an error that gives the reason."""
+
+    reason: str
+
+
+@dataclass(eq=False)
+class Accumulator:
+    """Stands for an outer variable inside a parallel loop that assigns it."""
+
+    name: str
+    initial: Value
+    op: str | None = None
+    contributions: list[tuple[list[Any], Value, str, Span | None]] = field(default_factory=list)
+    """Where each goes, its value, its operation and its line."""
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The right side of an assignment to an accumulator, as far as it has been evaluated."""
+
+    accumulator: Accumulator
+    steps: tuple[tuple[str, Value], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A function to inline, and the way to find the names that it does not bind."""
+
+    source: Source
+    outer: Callable[[str], Value]
+    defaults: tuple[Value, ...]
+    keyword_defaults: Mapping[str, Value]
+
+    @property
+    def name(self) -> str:
+        return self.source.node.name if isinstance(self.source.node, ast.FunctionDef) else "<lambda>"
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method of a scalar or of an array, bound to it."""
+
+    call: Callable[..., Value]
+
+
+@dataclass(eq=False)
+class Frame:
+    """One inlined call."""
+
+    closure: Closure
+    caller: Span | None
+    names: dict[str, Value]
+    locals: frozenset[str]
+    label: ir.Label = field(default_factory=ir.Label)
+    returns: list[Edge] = field(default_factory=list)
+    loops: list[LoopScope] = field(default_factory=list)
+    returned_in_loop: bool = False
+    assigning: frozenset[str] = frozenset()
+    """The targets of the assignment whose right side is being evaluated."""
+
+
+def integer(value: int | ir.Expr) -> Scalar:
+    return Scalar(ir.Const(value, I64) if isinstance(value, int) else value, weak=True)
+
+
+def lift(value: Any) -> Value:
+    """The kernel's view of a Python object."""
+    if isinstance(value, np.generic) and not isinstance(value, str):
+        dtype = canonical(value.dtype)
+        if dtype is None:
+            raise CompileError(f"{value.dtype} is not supported. Use one of {SUPPORTED}")
+        return Scalar(ir.Const(value.item(), dtype))
+    for python, dtype in ((bool, BOOL), (int, I64), (float, F64), (complex, C128)):
+        if isinstance(value, python):
+            return Scalar(ir.Const(python(value), dtype), weak=True)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(type(value), map(lift, value))
+    if isinstance(value, (tuple, list)):
+        return tuple(map(lift, value))
+    return value
+
+
+def is_static(value: Value) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_static, value))
+    if isinstance(value, Scalar):
+        return isinstance(value.expr, ir.Const)
+    return not isinstance(value, (View, Sequence, ParallelRanges, Partial, Closure, Method))
+
+
+def lower(value: Value) -> Any:
+    """The Python object that a static value stands for."""
+    if isinstance(value, tuple):
+        return tuple(map(lower, value))
+    if isinstance(value, Scalar) and isinstance(value.expr, ir.Const):
+        return value.expr.value if value.weak else value.dtype.type(value.expr.value)
+    return value
+
+
+def describe(value: Value) -> str:
+    if isinstance(value, Scalar):
+        return f"a Python {type(value.dtype.type(0).item()).__name__}" if value.weak else f"a {value.dtype} value"
+    if isinstance(value, View):
+        return f"an array of shape {value.shape}"
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    names = {Sequence: "an iterable", ParallelRanges: "hy.parallel(...)", Closure: "a function", Method: "a method"}
+    return "None" if value is None else names.get(type(value), f"a {type(value).__name__} object")
+
+
+def misuse(accumulator: Accumulator) -> CompileError:
+    name = accumulator.name
+    return CompileError(
+        f"{name!r} comes from outside this parallel loop and is assigned in it, so it must be a reduction: update it "
+        f"with one of + - * min max & | ^, as in `{name} += value`, and read it after the loop. For a value that "
+        "belongs to one iteration, use a new name"
+    )
+
+
+def scalar(value: Value, role: str = "an operand") -> Scalar:
+    """`value`, which must be one number."""
+    if isinstance(value, Scalar):
+        return value
+    if isinstance(value, Partial):
+        raise misuse(value.accumulator)
+    hint = ""
+    if isinstance(value, View):
+        hint = ". Kernels work an element at a time: index the array inside a loop (a 0-d array with [()])"
+    raise CompileError(f"{role} must be a number, but this is {describe(value)}{hint}")

@@ -1,0 +1,384 @@
+"""The typed, structured IR.
+
+Expressions are pure and total: evaluating one early, twice or never changes nothing. All that
+touches memory or control is a statement. A variable is assigned once, except where control flow
+joins; the printer declares it in the innermost block that holds all its uses.
+
+The same nodes describe a function before lowering (`Parallel`, `Update`, an index for each axis)
+and after it (`Barrier`, `Intrinsic`, one element offset).
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from hybrid.jit.errors import Span
+from hybrid.jit.report import Site
+from hybrid.jit.types import ArrayType, Bounds, DType, kind, limits
+
+
+@dataclass(frozen=True, eq=False)
+class Const:
+    """A Python number that `dtype` holds exactly. Until it is used, a weak integer may exceed int64."""
+
+    value: Any
+    dtype: DType
+    size: ClassVar[int] = 1
+
+    def __eq__(self, other: object) -> bool:
+        # repr tells -0.0 from 0.0, and lets NaN equal itself.
+        return isinstance(other, Const) and self.dtype == other.dtype and repr(self.value) == repr(other.value)
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    name: str
+    dtype: DType
+    bounds: Bounds | None = None
+    size: ClassVar[int] = 1
+
+    def fresh(self) -> Var:
+        return Var(self.name, self.dtype, self.bounds)
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation from the table in `ops`. Build one with `ops.apply`, which folds and finds bounds."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType
+    bounds: Bounds | None = field(default=None, compare=False)
+    """Set only when the exact result provably fits `dtype`, so that nothing wraps."""
+    size: int = field(default=1, compare=False)
+
+
+Expr: TypeAlias = Const | Var | Op
+
+
+def bounds(expr: Expr) -> Bounds:
+    """What is known of an integer or boolean expression."""
+    if isinstance(expr, Const):
+        return int(expr.value), int(expr.value)
+    return expr.bounds or limits(expr.dtype)
+
+
+def is_integral(expr: Expr) -> bool:
+    return kind(expr.dtype) in "biu"
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    type: ArrayType
+    space: Literal["argument", "local", "private", "shared", "state"] = "argument"
+    """Lowering gives each "local" one of the last three homes."""
+
+
+class Label:
+    """Names a `Block`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stmt:
+    """Subclasses list their fields by role, so that one traversal serves all of them."""
+
+    USES: ClassVar[tuple[str, ...]] = ()
+    DEFS: ClassVar[tuple[str, ...]] = ()
+    BLOCKS: ClassVar[tuple[str, ...]] = ()
+    span: Span | None = field(default=None, kw_only=True)
+
+
+Body: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Assign(Stmt):
+    USES = ("value",)
+    DEFS = ("target",)
+    target: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Access(Stmt):
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Access):
+    """With several targets, one aligned load of consecutive elements."""
+
+    USES = ("indices",)
+    DEFS = ("targets",)
+    targets: tuple[Var, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Access):
+    """With several values, one aligned store of consecutive elements."""
+
+    USES = ("indices", "values")
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Access):
+    """Reads an element into `old` and stores `value`, which is `op(old, operand)` up to reassociation."""
+
+    USES = ("indices", "operand", "value")
+    DEFS = ("old",)
+    op: str
+    operand: Expr
+    old: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Access):
+    """Replaces an element with `op(element, operand)`, computed in the operand's type."""
+
+    USES = ("indices", "operand")
+    op: str
+    operand: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Stmt):
+    """Contributes to totals of an enclosing `Parallel`. Several totals compare as a tuple."""
+
+    USES = ("totals", "values")
+    op: str
+    totals: tuple[Var, ...]
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate(Stmt):
+    """A local array lives from here to the end of the enclosing parallel iteration."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    USES = ("condition",)
+    BLOCKS = ("then", "otherwise")
+    condition: Expr
+    then: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """Counts upwards; `step` is positive."""
+
+    USES = ("start", "stop", "step")
+    DEFS = ("index",)
+    BLOCKS = ("body",)
+    index: Var
+    start: Expr
+    stop: Expr
+    step: Expr
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Stmt):
+    """Repeats until an `Exit` leaves it."""
+
+    BLOCKS = ("body",)
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Stmt):
+    BLOCKS = ("body",)
+    label: Label
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Exit(Stmt):
+    """Leaves an enclosing `Block`: the one form of `break`, `continue` and `return`."""
+
+    label: Label
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel(Stmt):
+    """Independent iterations, each index from 0 to its extent, which is not negative.
+
+    Each of `reductions` is an operation and its totals, which are defined after the loop.
+    """
+
+    USES = ("extents",)
+    DEFS = ("indices",)
+    BLOCKS = ("body",)
+    indices: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    body: Body
+    reductions: tuple[tuple[str, tuple[Var, ...]], ...] = ()
+
+    @property
+    def totals(self) -> tuple[Var, ...]:
+        return tuple(total for _, totals in self.reductions for total in totals)
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Stmt):
+    """On a target that checks, stops the kernel and reports `value` unless it lies in `allowed`."""
+
+    USES = ("value",)
+    value: Expr
+    allowed: Bounds
+    site: Site
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Stmt):
+    USES = ("values",)
+    site: Site
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Intrinsic(Stmt):
+    """A helper that involves other threads, and so is neither moved nor dropped."""
+
+    USES = ("args",)
+    DEFS = ("targets",)
+    name: str
+    targets: tuple[Var, ...] = ()
+    args: tuple[Expr, ...] = ()
+    buffer: Buffer | None = None
+    """Passed first, where the helper keeps state."""
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Intrinsic):
+    """Waits for a team's members, and makes their writes visible to one another."""
+
+
+@dataclass(frozen=True, eq=False)
+class Workers(Stmt):
+    """Runs `body` for each `index` below `count`, on host threads."""
+
+    DEFS = ("index",)
+    BLOCKS = ("body",)
+    index: Var
+    count: int
+    body: Body
+
+
+@dataclass(frozen=True)
+class Function:
+    parameters: tuple[Buffer, ...]
+    body: Body
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One entry point of a lowered function. A function's launches run in order."""
+
+    body: Body
+    blocks: int = 1
+    threads: int = 1
+    resident: bool = False
+    """All blocks must run at once, as they wait for one another. Any smaller number of them will do."""
+
+
+def _gather(stmt: Stmt, names: tuple[str, ...]) -> Iterator[Any]:
+    for name in names:
+        value = getattr(stmt, name)
+        if isinstance(value, tuple):
+            yield from value
+        else:
+            yield value
+
+
+def operands(stmt: Stmt) -> Iterator[Expr]:
+    """The expressions of `stmt` itself, without its nested blocks."""
+    return _gather(stmt, stmt.USES)
+
+
+def results(stmt: Stmt) -> Iterator[Var]:
+    """The variables that `stmt` itself assigns."""
+    yield from _gather(stmt, stmt.DEFS)
+    if isinstance(stmt, Parallel):
+        yield from stmt.totals
+
+
+def blocks(stmt: Stmt) -> list[Body]:
+    return [getattr(stmt, name) for name in stmt.BLOCKS]
+
+
+def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement, nested ones too, in program order."""
+    for stmt in body:
+        yield stmt
+        for name in stmt.BLOCKS:
+            yield from walk(getattr(stmt, name))
+
+
+def contains(body: Iterable[Stmt], *kinds: type[Stmt]) -> bool:
+    return any(isinstance(stmt, kinds) for stmt in walk(body))
+
+
+def nodes(*exprs: Expr) -> Iterator[Expr]:
+    pending = list(exprs)
+    while pending:
+        expr = pending.pop()
+        yield expr
+        if isinstance(expr, Op):
+            pending.extend(expr.args)
+
+
+def variables(*exprs: Expr) -> list[Var]:
+    return [node for node in nodes(*exprs) if isinstance(node, Var)]
+
+
+def used(body: Iterable[Stmt]) -> dict[Var, None]:
+    """An ordered set: generated text must not depend on hashes, or the cache would miss."""
+    return dict.fromkeys(var for stmt in walk(body) for var in variables(*operands(stmt)))
+
+
+def defined(body: Iterable[Stmt]) -> dict[Var, None]:
+    return dict.fromkeys(var for stmt in walk(body) for var in results(stmt))
+
+
+def escapes(stmt: Stmt) -> set[Label]:
+    """The blocks outside `stmt` that it may leave."""
+    inner = list(walk([stmt]))
+    return {s.label for s in inner if isinstance(s, Exit)} - {s.label for s in inner if isinstance(s, Block)}
+
+
+def touched(body: Iterable[Stmt]) -> tuple[set[Buffer], set[Buffer]]:
+    """The buffers that `body` reads, and those that it writes."""
+    accesses = [stmt for stmt in walk(body) if isinstance(stmt, Access)]
+    reads = {stmt.buffer for stmt in accesses if not isinstance(stmt, Store)}
+    return reads, {stmt.buffer for stmt in accesses if not isinstance(stmt, Load)}
+
+
+def has_effects(body: Iterable[Stmt]) -> bool:
+    """Whether running `body` twice would differ from running it once."""
+    return contains(body, Store, Update, Atomic, Reduce, Print, Intrinsic)
+
+
+def map_blocks(stmt: Stmt, change: Callable[[Body], Iterable[Stmt]]) -> Stmt:
+    if not stmt.BLOCKS:
+        return stmt
+    changes: dict[str, Any] = {name: tuple(change(getattr(stmt, name))) for name in stmt.BLOCKS}
+    return dataclasses.replace(stmt, **changes)
+
+
+def transform(body: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt]]) -> Body:
+    """Replace each statement with `change(statement)`, innermost first."""
+    return tuple(new for stmt in body for new in change(map_blocks(stmt, lambda inner: transform(inner, change))))

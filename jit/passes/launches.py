@@ -1,0 +1,80 @@
+"""Cuts a function into GPU launches.
+
+A parallel loop at the top level is a launch. Serial code joins a neighbour where it can: before a
+loop if every thread may repeat it, or after a reduction, in the block that finishes last. Control
+flow around parallel loops is one launch whose blocks wait for one another. Variables cross from
+one launch to the next through the function's state.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from hybrid.jit import ir, ops
+from hybrid.jit.passes import state, teams
+from hybrid.jit.passes.distribute import ALONE
+
+
+@dataclass
+class _Stage:
+    before: ir.Body = ()
+    main: ir.Stmt | None = None
+    after: ir.Body = ()
+
+    @property
+    def body(self) -> ir.Body:
+        return (*self.before, *([self.main] if self.main else []), *self.after)
+
+
+def _stages(body: ir.Body) -> list[_Stage]:
+    stages: list[_Stage] = []
+    serial: ir.Body = ()
+    for parallel, group in itertools.groupby(body, lambda stmt: ir.contains([stmt], ir.Parallel)):
+        if not parallel:
+            serial = tuple(group)
+            if stages and isinstance(stages[-1].main, ir.Parallel) and stages[-1].main.reductions:
+                stages[-1].after, serial = serial, ()
+            continue
+        for main in group:
+            if (
+                ir.has_effects(serial)
+                or ir.contains(serial, ir.For, ir.Loop)
+                or ir.touched(serial)[0] & ir.touched([main])[1]
+            ):
+                stages.append(_Stage(after=serial))
+                serial = ()
+            stages.append(_Stage(serial, main))
+            serial = ()
+    return [*stages, _Stage(after=serial)] if serial else stages
+
+
+def lower(body: ir.Body, memory: state.State, optimize: bool) -> list[ir.Launch]:
+    stages = _stages(body)
+    last_use = {var: k for k, stage in enumerate(stages) for var in ir.used(stage.body)}
+    uses, zero = teams.count_uses(body), (ops.index(0),)
+    slots: dict[ir.Var, ir.Buffer] = {}
+    homes: dict[ir.Buffer, state.Home] = {}
+    launches = []
+    for k, stage in enumerate(stages):
+        assigned = ir.defined(stage.body)
+        out: list[ir.Stmt] = [
+            ir.Load(slots[var], zero, (var,)) for var in ir.used(stage.body) | assigned if var in slots
+        ]
+        # A new slot each time, as other blocks may still be reading the old one.
+        saved = {var: memory.reserve(var.name, var.dtype, 1) for var in assigned if last_use.get(var, k) > k}
+        slots |= saved
+        lowering = teams.Lowering(memory, uses, optimize, homes)
+        out += lowering.serial(stage.before, ALONE, teams.Hazards())
+        after = (
+            *lowering.serial(stage.after, ALONE, teams.Hazards()),
+            *(ir.Store(slot, zero, (var,)) for var, slot in saved.items()),
+        )
+        if stage.main is None:
+            out += after
+        elif isinstance(stage.main, ir.Parallel):
+            out += lowering.single_loop(stage.main, after)
+        else:
+            out += lowering.whole_grid((stage.main,), after)
+        launches.append(lowering.launch(out))
+    return launches

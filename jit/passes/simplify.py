@@ -1,0 +1,125 @@
+"""Clean-ups that keep the meaning: jumps into branches, dead code, repeated loads."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+
+from hybrid.jit import ir
+from hybrid.jit.linear import Linear
+
+
+def structure(body: ir.Body) -> ir.Body:
+    """Turn `if c: exit; rest` into `if not c: rest`, and drop the blocks that nothing leaves any more."""
+
+    def change(stmt: ir.Stmt) -> Iterable[ir.Stmt]:
+        if not isinstance(stmt, ir.Block):
+            return [stmt]
+        inner = _untangle(stmt.body, stmt.label)
+        needed = any(isinstance(s, ir.Exit) and s.label is stmt.label for s in ir.walk(inner))
+        return [replace(stmt, body=inner)] if needed else inner
+
+    return ir.transform(body, change)
+
+
+def _leaves(body: ir.Body) -> bool:
+    last = body[-1] if body else None
+    return isinstance(last, ir.Exit) or (isinstance(last, ir.If) and _leaves(last.then) and _leaves(last.otherwise))
+
+
+def _untangle(body: ir.Body, label: ir.Label) -> ir.Body:
+    for k, stmt in enumerate(body):
+        if isinstance(stmt, ir.Exit) and stmt.label is label:
+            return body[:k]
+        if isinstance(stmt, ir.If) and label in ir.escapes(stmt):
+            rest, arms = body[k + 1 :], (stmt.then, stmt.otherwise)
+            if not rest or any(map(_leaves, arms)):
+                then, otherwise = (_untangle(arm if _leaves(arm) else arm + rest, label) for arm in arms)
+                return (*body[:k], replace(stmt, then=then, otherwise=otherwise))
+    return body
+
+
+def prune(body: ir.Body) -> ir.Body:
+    """Remove the statements whose results nothing needs."""
+    sources: dict[ir.Var, list[ir.Stmt]] = defaultdict(list)
+    parents: dict[ir.Stmt, list[ir.Stmt]] = defaultdict(list)
+    pending: list[ir.Stmt] = []
+    for stmt in ir.walk(body):
+        for block in ir.blocks(stmt):
+            for inner in block:
+                parents[inner].append(stmt)
+        if isinstance(stmt, (ir.Assign, ir.Load, ir.Reduce)):
+            for var in stmt.totals if isinstance(stmt, ir.Reduce) else ir.results(stmt):
+                sources[var].append(stmt)
+        elif not stmt.BLOCKS:
+            pending.append(stmt)
+    needed: set[ir.Stmt] = set()
+    live: set[ir.Var] = set()
+    while pending:
+        stmt = pending.pop()
+        if stmt not in needed:
+            needed.add(stmt)
+            pending += parents[stmt]
+            for var in ir.variables(*ir.operands(stmt)):
+                live.add(var)
+                pending += sources.pop(var, ())
+
+    def keep(block: ir.Body) -> Iterator[ir.Stmt]:
+        for stmt in block:
+            if isinstance(stmt, ir.If) and isinstance(stmt.condition, ir.Const):
+                yield from keep(stmt.then if stmt.condition.value else stmt.otherwise)
+            elif stmt in needed or (isinstance(stmt, ir.Parallel) and live.intersection(stmt.totals)):
+                if isinstance(stmt, ir.Parallel):
+                    stmt = replace(stmt, reductions=tuple(r for r in stmt.reductions if live.intersection(r[1])))
+                yield ir.map_blocks(stmt, keep)
+
+    return tuple(keep(body))
+
+
+_Known = dict[tuple[ir.Buffer, Hashable], tuple[Linear, ir.Expr, bool]]
+"""By element: its offset, its value, and whether a barrier has passed since."""
+
+
+def reuse_loads(body: ir.Body) -> ir.Body:
+    """Keep in registers what a thread has loaded or stored: a row is read once, however many loops cross it."""
+    counts = Counter(var for stmt in ir.walk(body) for var in ir.results(stmt))
+    return _reuse(body, {}, {var for var, count in counts.items() if count > 1})
+
+
+def _reuse(body: ir.Body, known: _Known, changing: set[ir.Var]) -> ir.Body:
+    out: list[ir.Stmt] = []
+    for stmt in body:
+        if isinstance(stmt, (ir.Load, ir.Store)):
+            start = Linear.of(stmt.indices[0])
+            values = stmt.targets if isinstance(stmt, ir.Load) else stmt.values
+            places = [start + Linear({}, k) for k in range(len(values))]
+            keys = [(stmt.buffer, place.key) for place in places]
+            if isinstance(stmt, ir.Load) and all(key in known for key in keys):
+                out += [
+                    ir.Assign(var, known[key][1], span=stmt.span) for var, key in zip(stmt.targets, keys, strict=True)
+                ]
+                continue
+            if isinstance(stmt, ir.Store):
+                _forget(known, stmt.buffer, start, len(values))
+            if changing.isdisjoint(ir.variables(*stmt.indices, *values)):
+                known |= {key: (place, value, False) for key, place, value in zip(keys, places, values, strict=True)}
+        elif isinstance(stmt, ir.Barrier):
+            known |= {key: (place, value, True) for key, (place, value, _) in known.items()}
+        elif stmt.BLOCKS or isinstance(stmt, ir.Atomic):
+            for buffer in ir.touched([stmt])[1]:
+                _forget(known, buffer)
+            stmt = ir.map_blocks(stmt, lambda block: _reuse(block, dict(known), changing))
+            if ir.contains([stmt], ir.Barrier):
+                known |= {key: (place, value, True) for key, (place, value, _) in known.items()}
+        out.append(stmt)
+    return tuple(out)
+
+
+def _forget(known: _Known, buffer: ir.Buffer, written: Linear | None = None, count: int = 0) -> None:
+    """A store spares this thread's other elements, but past a barrier they may be another thread's to write."""
+    for key, (place, _, old) in list(known.items()):
+        if key[0] is buffer and (
+            written is None or old or place.terms != written.terms or 0 <= place.constant - written.constant < count
+        ):
+            del known[key]

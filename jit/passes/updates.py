@@ -1,0 +1,173 @@
+"""Makes `array[index] op= value` safe in parallel loops: as a reduction, a plain store, or an atomic."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from hybrid.jit import ir, ops, reductions
+from hybrid.jit.errors import CompileError
+from hybrid.jit.linear import Linear
+from hybrid.jit.types import F32, F64, is_integer, kind, limits, within
+
+
+def resolve(body: ir.Body) -> ir.Body:
+    body = ir.transform(body, lambda stmt: _reduce(stmt) if isinstance(stmt, ir.Parallel) else [stmt])
+    racing: set[ir.Stmt] = set()
+    for loop in ir.walk(body):
+        if isinstance(loop, ir.Parallel):
+            _refuse_races(loop)
+            for updates in _updates(loop).values():
+                if not _distinct(loop, updates):
+                    racing.update(updates)
+
+    def change(stmt: ir.Stmt) -> Iterable[ir.Stmt]:
+        if not isinstance(stmt, ir.Update):
+            return [stmt]
+        if stmt in racing:
+            return [ir.Atomic(stmt.buffer, stmt.indices, stmt.op, _atomic_operand(stmt), span=stmt.span)]
+        load = ir.Load(stmt.buffer, stmt.indices, (stmt.old,), span=stmt.span)
+        return [load, ir.Store(stmt.buffer, stmt.indices, (stmt.value,), span=stmt.span)]
+
+    return ir.transform(body, change)
+
+
+def updated(op: str, old: ir.Expr, operand: ir.Expr) -> ir.Expr:
+    """An element's new value, computed in the operand's type."""
+    return ops.cast(ops.apply(op, ops.cast(old, operand.dtype), operand), old.dtype)
+
+
+def unshared(atomic: ir.Atomic) -> list[ir.Stmt]:
+    """`atomic` as a load and a store, for memory that only one thread sees."""
+    old = ir.Var("old", atomic.buffer.type.dtype)
+    return [
+        ir.Load(atomic.buffer, atomic.indices, (old,), span=atomic.span),
+        ir.Store(atomic.buffer, atomic.indices, (updated(atomic.op, old, atomic.operand),), span=atomic.span),
+    ]
+
+
+def _atomic_operand(update: ir.Update) -> ir.Expr:
+    """The operand in the element's own type, which the hardware needs, where that keeps the answer."""
+    operand, dtype = update.operand, update.buffer.type.dtype
+    ordering = update.op in ("fmin", "fmax", "minimum", "maximum")
+    if is_integer(dtype) and is_integer(operand.dtype):
+        same = not ordering or within(ir.bounds(operand), limits(dtype))
+    else:
+        same = kind(operand.dtype) == kind(dtype) and (dtype in (F32, F64) or kind(dtype) == "c")
+    return ops.cast(operand, dtype) if same else operand
+
+
+def _updates(loop: ir.Parallel) -> dict[ir.Buffer, list[ir.Update]]:
+    """The updates in `loop` of arrays that its iterations share."""
+    own = {stmt.buffer for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Allocate)}
+    found = defaultdict(list)
+    for stmt in ir.walk(loop.body):
+        if isinstance(stmt, ir.Update) and stmt.buffer not in own:
+            found[stmt.buffer].append(stmt)
+    return found
+
+
+def _distinct(loop: ir.Parallel, updates: Sequence[ir.Update]) -> bool:
+    """Whether the element that any of `updates` touches tells which iteration of `loop` touched it."""
+    inside = ir.defined([loop])
+    unknown: set[ir.Expr] = {index for index in loop.indices if ir.bounds(index)[1] > 0}
+    axes = [[Linear.of(index) for index in axis] for axis in zip(*(u.indices for u in updates), strict=True)]
+
+    def noisy(atom: ir.Expr) -> bool:
+        return atom not in loop.indices and any(var in inside for var in ir.variables(atom))
+
+    while unknown:
+        found = set()
+        for forms in axes:
+            steady = [form.where(lambda atom: not noisy(atom)).terms for form in forms]
+            if any(terms != steady[0] for terms in steady):
+                continue
+            noise = [form.where(noisy).bounds for form in forms]
+            spread = max(high for _, high in noise) - min(low for low, _ in noise)
+            for index in unknown & steady[0].keys():
+                others = sum(abs(k) * ir.bounds(a)[1] for a, k in steady[0].items() if a in unknown and a is not index)
+                if abs(steady[0][index]) > spread + others:
+                    found.add(index)
+        if not found:
+            return False
+        unknown -= found
+    return True
+
+
+def _reducible(loop: ir.Parallel) -> Iterator[list[ir.Update]]:
+    """The updates of each array that `loop` touches in no other way, and all by one operation."""
+    for buffer, updates in _updates(loop).items():
+        touches = sum(isinstance(stmt, ir.Access) and stmt.buffer is buffer for stmt in ir.walk(loop.body))
+        dtype = buffer.type.dtype
+        if (
+            touches == len(updates)
+            and len({(update.op, update.operand.dtype) for update in updates}) == 1
+            # An integer that takes floats is truncated at each step, so its updates do not combine.
+            and (kind(dtype) in "fc" or ir.is_integral(updates[0].operand))
+            and all(
+                within(ir.bounds(index), (0, extent - 1))
+                for update in updates
+                for index, extent in zip(update.indices, buffer.type.shape, strict=True)
+            )
+        ):
+            yield updates
+
+
+def _reduce(loop: ir.Parallel) -> list[ir.Stmt]:
+    """Hoist the updates whose element does not depend on some of the loop's indices."""
+    hoisted = _hoist(loop)
+    loop = next(stmt for stmt in hoisted if isinstance(stmt, ir.Parallel))
+    in_body = ir.defined(loop.body)
+    for updates in _reducible(loop):
+        variables = {var for update in updates for var in ir.variables(*update.indices)}
+        kept = [k for k, index in enumerate(loop.indices) if index in variables]
+        rest = [k for k, index in enumerate(loop.indices) if index not in variables]
+        if kept and any(ir.bounds(loop.extents[k])[1] > 1 for k in rest) and variables.isdisjoint(in_body):
+            inner = _hoist(replace(_part(loop, rest), reductions=()))
+            hoisted[0] = replace(_part(loop, kept), body=tuple(inner))
+            break
+    return hoisted
+
+
+def _part(loop: ir.Parallel, axes: Sequence[int]) -> ir.Parallel:
+    return replace(loop, indices=tuple(loop.indices[k] for k in axes), extents=tuple(loop.extents[k] for k in axes))
+
+
+def _hoist(loop: ir.Parallel) -> list[ir.Stmt]:
+    """The loop, with updates of a fixed element as reductions, and then one update for each."""
+    inside = ir.defined([loop])
+    totals: dict[Hashable, tuple[ir.Update, ir.Var]] = {}
+    contributions: dict[ir.Stmt, ir.Stmt] = {}
+    for updates in _reducible(loop):
+        if any(var in inside for update in updates for var in ir.variables(*update.indices)):
+            continue
+        for update in updates:
+            key = update.buffer, tuple(Linear.of(index).key for index in update.indices)
+            _, total = totals.setdefault(key, (update, ir.Var("total", reductions.accumulator(update.operand.dtype))))
+            value = ops.cast(update.operand, total.dtype)
+            contributions[update] = ir.Reduce(update.op, (total,), (value,), span=update.span)
+    body = ir.transform(loop.body, lambda stmt: [contributions.get(stmt, stmt)])
+    added = tuple((update.op, (total,)) for update, total in totals.values())
+    after = [replace(u, operand=total, value=updated(u.op, u.old, total)) for u, total in totals.values()]
+    return [replace(loop, body=body, reductions=loop.reductions + added), *after]
+
+
+def _refuse_races(loop: ir.Parallel) -> None:
+    """Every iteration rewriting one element from its old value, other than as a reduction, cannot be right."""
+    inside = ir.defined([loop])
+    own = {stmt.buffer for stmt in loop.body if isinstance(stmt, ir.Allocate)}
+    loaded = {stmt.targets[0]: stmt for stmt in loop.body if isinstance(stmt, ir.Load)}
+    for stmt in loop.body if any(ir.bounds(extent)[0] > 1 for extent in loop.extents) else ():
+        if (
+            isinstance(stmt, ir.Store)
+            and stmt.buffer not in own
+            and inside.keys().isdisjoint(ir.variables(*stmt.indices))
+        ):
+            sources = [loaded[var] for var in ir.variables(*stmt.values) if var in loaded]
+            if any(load.buffer is stmt.buffer and load.indices == stmt.indices for load in sources):
+                raise CompileError(
+                    f"every iteration of the parallel loop rewrites this element of {stmt.buffer.name!r} from its old "
+                    "value, so they would race. Update it with one of + - * min max & | ^, or use a plain `for`",
+                    stmt.span,
+                )

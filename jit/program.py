@@ -1,0 +1,104 @@
+"""The compiler's two steps: `trace` a Python function, then `generate` source for a target."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from hybrid.jit import access, ir, report
+from hybrid.jit.codegen.cfamily import Entry
+from hybrid.jit.codegen.cpu import CpuPrinter
+from hybrid.jit.codegen.cuda import CudaPrinter
+from hybrid.jit.codegen.numbers import identifier
+from hybrid.jit.errors import CompileError, Span
+from hybrid.jit.frontend import translate
+from hybrid.jit.passes import host, launches, nests, simplify, split, state, updates
+from hybrid.jit.types import C128, F64
+from hybrid.jit.verify import verify
+
+Target = Literal["cuda", "cpu"]
+MOST_ARRAYS = 4000
+"""A CUDA kernel's parameters take at most 32,764 bytes."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A function specialised on its arguments, for any target."""
+
+    function: ir.Function
+    usages: tuple[access.Usage, ...]
+    """One for each of the function's parameters."""
+    float64: tuple[Span, ...]
+    """The lines that widen a value to float64."""
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str
+    entries: tuple[Entry, ...]
+    state_bytes: int
+    """Memory that must be zero before the first run, and then belongs to the program."""
+    sites: tuple[report.Site, ...]
+    log: int | None
+    """Where in the state the `print` log is."""
+    fault: int | None
+    """Where in the state a failed check leaves its site's number and its value, as two int64."""
+
+
+@contextlib.contextmanager
+def _within_the_stack() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise CompileError("this function nests too deeply to compile. Flatten its branches, or use a table") from None
+
+
+def trace(function: Callable[..., object], args: Sequence[Any], parameters: Sequence[ir.Buffer]) -> Trace:
+    """Specialise `function` on `args`, where each array is one of `parameters`."""
+    if len(parameters) > MOST_ARRAYS:
+        raise CompileError(f"a kernel takes at most {MOST_ARRAYS:,} arrays, not {len(parameters):,}. Stack them")
+    with _within_the_stack():
+        traced = translate(function, args, parameters)
+        verify(traced.body)
+        traced = replace(traced, body=simplify.prune(simplify.structure(traced.body)))
+        access.refuse_certain_faults(traced)
+        return Trace(traced, access.usages(traced), _float64(traced.body))
+
+
+def _float64(body: ir.Body) -> tuple[Span, ...]:
+    spans = {
+        (stmt.span.file, stmt.span.line): stmt.span
+        for stmt in ir.walk(body)
+        for node in ir.nodes(*ir.operands(stmt))
+        if stmt.span and isinstance(node, ir.Op) and node.name == "cast" and node.dtype in (F64, C128)
+    }
+    return tuple(spans.values())
+
+
+def generate(traced: Trace, name: str, target: Target, *, optimize: bool = True) -> Program:
+    parameters, memory = traced.function.parameters, state.State()
+    with _within_the_stack():
+        body = traced.function.body
+        if target == "cuda":
+            body = simplify.prune(ir.transform(body, lambda stmt: [] if isinstance(stmt, ir.Check) else [stmt]))
+        body = nests.flatten(updates.resolve(nests.collapse(body) if optimize else body))
+        body = nests.arrange(body) if optimize else body
+        if target == "cuda":
+            lowered = launches.lower(split.split(body) if optimize else body, memory, optimize)
+        else:
+            lowered, name = host.lower(body, memory), "task"  # no profiler shows the name, so tasks can share a binary
+        entries = []
+        for launch in lowered:
+            body = nests.tidy_offsets(launch.body)
+            body = simplify.prune(simplify.reuse_loads(body) if optimize and target == "cuda" else body)
+            verify(body, lowered=True)
+            if ir.touched(body)[1] or ir.contains(body, ir.Intrinsic):
+                touched = set.union(*ir.touched(body))
+                suffix = f"_kernel{len(entries) + 1}" if entries else "_kernel"
+                arguments = tuple(k for k, buffer in enumerate(parameters) if buffer in touched)
+                entries.append(Entry(identifier(name) + suffix, replace(launch, body=body), arguments))
+        printer = (CudaPrinter if target == "cuda" else CpuPrinter)(parameters, memory.offsets)
+        log, fault = (buffer and memory.offsets[buffer] for buffer in (memory.log, memory.fault))
+        return Program(printer.print(entries), tuple(entries), memory.size, tuple(memory.sites), log, fault)

@@ -1,0 +1,65 @@
+"""What a running kernel tells the host: `print` output and failed checks.
+
+The kernel appends raw values to a log, and the host formats them. So the text is Python's own, and
+it goes to `sys.stdout`, where a notebook shows it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hybrid.jit.errors import Span
+from hybrid.jit.types import DType
+
+SLOT = 16
+"""Bytes for each logged value. The log's first slot counts the slots asked for."""
+PRINT_SLOTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Field:
+    """A run-time value in a message, with the format of an f-string."""
+
+    dtype: DType
+    weak: bool = True
+    conversion: str = ""
+    spec: str = ""
+
+    def render(self, raw: bytes) -> str:
+        value: Any = np.frombuffer(raw, self.dtype, 1)[0]
+        value = value.item() if self.weak else value
+        if self.conversion:
+            value = repr(value) if self.conversion in "ra" else str(value)
+        elif self.spec and not self.weak:
+            value = value.item()  # ml_dtypes' scalars take no numeric format
+        return format(value, self.spec)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A place in a kernel that can send a message."""
+
+    parts: tuple[str | Field, ...]
+    span: Span | None
+
+    def render(self, slots: Iterator[bytes]) -> str:
+        return "".join(part if isinstance(part, str) else part.render(next(slots)) for part in self.parts)
+
+
+def read_log(log: bytes, sites: Sequence[Site]) -> str:
+    """The text of the `print` calls in `log`. Each is its site's number, from 1, and then its values."""
+    wanted = int.from_bytes(log[:8], "little")
+    slots = (log[at : at + SLOT] for at in range(SLOT, min(len(log), (wanted + 1) * SLOT), SLOT))
+    lines = []
+    for slot in slots:
+        number = int.from_bytes(slot[:8], "little")
+        if number == 0:
+            break
+        lines.append(sites[number - 1].render(slots))
+    if wanted >= PRINT_SLOTS:
+        lines.append(f"[hybrid: the rest was dropped; a task prints up to {PRINT_SLOTS:,} values an execution]\n")
+    return "".join(lines)

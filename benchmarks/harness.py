@@ -1,0 +1,88 @@
+"""Checks a plan's answer, and times it beside its peers."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+import hybrid as hy
+
+Call = Callable[[], object]
+rng = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds for one call and its wait."""
+
+    median: float
+    low: float
+    high: float
+    """The 10th and the 90th percentile."""
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    figure: str
+    """The measurement, in words."""
+    target: str = ""
+    met: bool | None = None
+    times: Mapping[str, Timing] = field(default_factory=dict)
+
+
+def random(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32, scale: float = 1.0) -> NDArray[Any]:
+    """Uniform, with mean 0 and standard deviation `scale`."""
+    values = rng.random(shape, np.float32)
+    values -= 0.5
+    values *= scale * 12**0.5
+    return values.astype(dtype, copy=False)
+
+
+def refill(array: hy.Array, scale: float = 1.0) -> NDArray[np.float64]:
+    """Give `array` new random values, and return them in float64."""
+    values = random(array.shape, array.dtype, scale)
+    array.copy_from(values)
+    return values.astype(np.float64)
+
+
+def require_close(actual: Any, expected: NDArray[Any], tolerance: float) -> None:
+    error = np.linalg.norm(np.asarray(actual).astype(np.float64) - expected) / np.linalg.norm(expected)
+    if not error <= tolerance:
+        raise AssertionError(f"wrong result: the relative error is {error:.3g}, and at most {tolerance:g} is allowed")
+
+
+def time_together(calls: Mapping[str, Call], seconds: float = 0.3, rounds: int = 10) -> dict[str, Timing]:
+    """The sides take turns, so that a card that warms up or slows down treats them alike."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(rounds + 1):
+        for name, call in calls.items():
+            call()
+            end = time.perf_counter() + seconds / rounds
+            while True:
+                start = time.perf_counter()
+                call()
+                stop = time.perf_counter()
+                samples[name] += [(stop - start) * 1e6] * bool(turn)  # the first turn is the warm-up
+                if stop > end:
+                    break
+    deciles = {name: statistics.quantiles(values, n=10) for name, values in samples.items()}
+    return {name: Timing(cuts[4], cuts[0], cuts[8]) for name, cuts in deciles.items()}
+
+
+def race(case: str, ours: Call, check: Call, peers: Mapping[str, Call], target: float) -> Result:
+    """Our time against the fastest of `peers`. `check` runs on new inputs, before the timing and after it."""
+    check()
+    times = time_together({"Hybrid": ours, **peers})
+    check()
+    if not peers:
+        return Result(case, "no peer here", times=times)
+    best = min(peers, key=lambda name: times[name].median)
+    ratio = times[best].median / times["Hybrid"].median
+    return Result(case, f"{ratio:.2f} of {best}", f"{target:g}", ratio >= target, times)

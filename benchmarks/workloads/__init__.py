@@ -1,0 +1,1 @@
+"""One module a workload. Each has `measure(scale)`, which yields its results."""

@@ -1,0 +1,52 @@
+"""What `execute` adds to a bare launch and wait of its own CUDA Graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import hybrid as hy
+from benchmarks.harness import Call, Result, require_close, time_together
+
+
+def increment(x: Any) -> None:
+    x[0] += 1
+
+
+def _bare(plan: Any) -> Call:
+    """The peer reaches inside the plan, as it has to launch the very same graph."""
+    from cuda.bindings import driver
+
+    queue = plan._built.queue
+    launch, wait = driver.cuGraphLaunch, driver.cuStreamSynchronize
+    executable, stream = queue.executables[0], queue.stream.handle
+    driver.cuCtxSetCurrent(plan.device.context)
+    return lambda: (launch(executable, stream), wait(stream))
+
+
+def _case(nodes: int) -> Result:
+    x, graph = hy.zeros(1, np.int64), hy.TaskGraph("overhead")
+    for k in range(nodes):
+        graph.task(f"increment {k}", increment, x)
+    with hy.ExecutionPlan(graph) as plan:
+
+        def check(start: int) -> None:
+            x.copy_from(start)
+            plan.execute()
+            require_close(x, np.array([start + nodes]), 0)
+
+        check(3)
+        bare = {"bare cuGraphLaunch": _bare(plan)} if plan.device.kind == "cuda" else {}
+        times = time_together({"Hybrid": plan.execute, **bare})
+        check(500)
+    if not bare:
+        return Result(f"{nodes} node(s)", "no peer here", times=times)
+    extra = times["Hybrid"].median - times["bare cuGraphLaunch"].median
+    return Result(f"{nodes} node(s)", f"{extra:+.2f} us over a bare launch", "at most 3 us", extra <= 3, times)
+
+
+def measure(scale: float) -> Iterator[Result]:
+    yield _case(1)
+    yield _case(100)

@@ -1,0 +1,186 @@
+"""cuBLASLt's descriptors, and the choice of an algorithm by timing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import hybrid as hy
+from hybrid.provider import Context, Operation, Prepared, Session
+from hybrid.providers import bindings
+from hybrid.providers.bindings import DATA_TYPES, compute_type, computed_in
+from hybrid.providers.matrices import layouts
+
+CANDIDATES = 8
+_POINTERS = {"bias": "BIAS_POINTER", "scale_a": "A_SCALE_POINTER", "scale_b": "B_SCALE_POINTER"}
+
+
+class CublasLtContext(Context):
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.library, self.api = bindings.load("cublasLt")
+        self.resources = contextlib.ExitStack()
+        self.handle = self.api.create()
+        self.resources.callback(self.api.destroy, self.handle)
+        self._plans: dict[str, _Plan] = {}
+
+    def prepare(self, operation: Operation, addresses: Mapping[str, int]) -> Prepared:
+        if operation["a"].dtype.itemsize == 1 and (self.session.device.compute_capability or (0, 0)) < (8, 9):
+            raise hy.ProviderError(
+                f"float8 products need compute capability 8.9, and the {self.session.device.name} is older. "
+                "Use float16 or bfloat16"
+            )
+        in_place = addresses.get("residual") == addresses["out"]
+        arrays = {name: argument.array for name, argument in operation.arguments.items()}
+        forms = sorted((name, v.shape, v.strides, str(v.dtype), v.alignment) for name, v in arrays.items())
+        key = repr((self.library.version, forms, operation.options["activation"], operation.options["tf32"], in_place))
+        if key not in self._plans:
+            plan = _Plan(self, operation)
+            plan.choose(key, addresses, in_place)
+            self._plans[key] = plan
+        return _Matmul(self._plans[key], addresses, operation.options["alpha"])
+
+    def close(self) -> None:
+        self.resources.close()
+
+
+class _Matmul(Prepared):
+    def __init__(self, plan: _Plan, addresses: Mapping[str, int], alpha: Any) -> None:
+        self.plan, self.addresses, self.alpha = plan, dict(addresses), np.array(alpha)
+        self.workspace_bytes = int(plan.chosen["workspace_size"][0])
+
+    def enqueue(self, workspace: int, state: int) -> None:
+        self.plan.launch(self.plan.chosen, self.addresses, self.alpha, workspace)
+
+
+class _Plan:
+    """All of a product but its addresses, so that the layers of a network share one."""
+
+    def __init__(self, context: CublasLtContext, operation: Operation) -> None:
+        self.context, self.api = context, context.api
+        self.views = views = {name: argument.array for name, argument in operation.arguments.items()}
+        self.matrices = layouts(views)
+        self.chosen: Any = None
+        api, working = self.api, computed_in(views["a"].dtype)
+        self.beta = np.array("residual" in views, working)
+        self.descriptor = api.matmul_desc_create(
+            compute_type(views["a"].dtype, operation.options["tf32"]), DATA_TYPES[working]
+        )
+        context.resources.callback(api.matmul_desc_destroy, self.descriptor)
+        stem = {"relu": ["RELU"], "gelu_tanh": ["GELU"], None: []}[operation.options["activation"]]
+        self._describe("EPILOGUE", api.Epilogue["_".join(stem + ["BIAS"] * ("bias" in views)) or "DEFAULT"])
+        self._describe("TRANSA", self.matrices["b"].by_columns)
+        self._describe("TRANSB", self.matrices["a"].by_columns)
+        # The library's A, B, C and D.
+        self.order = "b", "a", "residual" if "residual" in views else "out", "out"
+        self.layouts = [self._layout(name) for name in self.order]
+
+    def _describe(self, name: str, value: int) -> None:
+        attribute = self.api.MatmulDescAttribute[name]
+        dtype = self.api.get_matmul_desc_attribute_dtype(attribute)
+        _set(self.api.matmul_desc_set_attribute, self.descriptor, attribute, np.array(value, dtype))
+
+    def _layout(self, name: str) -> int:
+        api, view, matrix = self.api, self.views[name], self.matrices[name]
+        shape = view.shape[-2:] if matrix.by_columns else view.shape[:-3:-1]
+        layout = api.matrix_layout_create(DATA_TYPES[view.dtype], *shape, matrix.leading)
+        self.context.resources.callback(api.matrix_layout_destroy, layout)
+        attribute, count = api.MatrixLayoutAttribute, math.prod(self.views["out"].shape[:-2])
+        _set(api.matrix_layout_set_attribute, layout, attribute.BATCH_COUNT, np.array(count, np.int32))
+        _set(
+            api.matrix_layout_set_attribute,
+            layout,
+            attribute.STRIDED_BATCH_OFFSET,
+            np.array(matrix.batch_stride, np.int64),
+        )
+        return int(layout)
+
+    def _point(self, addresses: Mapping[str, int]) -> None:
+        swapped = {"scale_a": "scale_b", "scale_b": "scale_a"}  # as the operands are
+        for name in _POINTERS.keys() & addresses.keys():
+            self._describe(_POINTERS[swapped.get(name, name)], addresses[name])
+
+    def launch(self, candidate: Any, addresses: Mapping[str, int], alpha: Any, workspace: int) -> None:
+        self._point(addresses)
+        a, b, c, d = ((addresses[name], layout) for name, layout in zip(self.order, self.layouts, strict=True))
+        self.api.matmul(
+            *(self.context.handle, self.descriptor, alpha.ctypes.data, *a, *b, self.beta.ctypes.data, *c, *d),
+            *(candidate.ctypes.data, workspace, int(candidate["workspace_size"][0]), self.context.session.stream),
+        )
+
+    def _candidates(self, addresses: Mapping[str, int]) -> list[Any]:
+        """The heuristic's results, best first. Each is an array of one, and starts with its algorithm."""
+        api, attribute = self.api, self.api.MatmulPreferenceAttribute
+        settings = {
+            attribute.MAX_WORKSPACE_BYTES: np.array(bindings.workspace_bytes(self.context.session.device), np.uint64)
+        }
+        if self.views["out"].dtype.itemsize < 4:  # partial sums must not be rounded to the output's type
+            settings[attribute.REDUCTION_SCHEME_MASK] = np.array(api.ReductionScheme.COMPUTE_TYPE, np.uint32)
+        for letter, name in zip("ABCD", self.order, strict=True):
+            view, matrix = self.views[name], self.matrices[name]
+            alignment = math.gcd(
+                view.alignment, *(s * view.dtype.itemsize for s in (matrix.leading, matrix.batch_stride))
+            )
+            settings[attribute[f"MIN_ALIGNMENT_{letter}_BYTES"]] = np.array(alignment, np.uint32)
+        found, count = np.zeros(CANDIDATES, api.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
+        self._point(addresses)
+        preference = api.matmul_preference_create()
+        try:
+            for key, value in settings.items():
+                _set(api.matmul_preference_set_attribute, preference, key, value)
+            with contextlib.suppress(api.cuBLASLtError):  # it says "not supported", and the caller says more
+                api.matmul_algo_get_heuristic(
+                    *(self.context.handle, self.descriptor, *self.layouts, preference),
+                    *(CANDIDATES, found.ctypes.data, count.ctypes.data),
+                )
+        finally:
+            api.matmul_preference_destroy(preference)
+        return [found[k : k + 1] for k in range(count[0]) if found["state"][k] == 0]
+
+    def choose(self, key: str, addresses: Mapping[str, int], in_place: bool) -> None:
+        session = self.context.session
+        candidates = {candidate["algo"].tobytes().hex(): candidate for candidate in self._candidates(addresses)}
+        winner = session.recall(key)
+        if winner not in candidates:
+            try:
+                times = self._time(candidates, in_place)
+            except hy.DeviceError as error:
+                if not str(error).startswith("out of memory"):
+                    raise
+                logging.getLogger("hybrid").warning("no room to time cuBLASLt's algorithms; taking its first choice")
+                self.chosen = next(iter(candidates.values()))
+                return
+            if not times:
+                operands = ", ".join(f"{name} {view.dtype}{list(view.shape)}" for name, view in self.views.items())
+                raise hy.ProviderError(
+                    f"cuBLASLt {self.context.library.version} has no algorithm for {operands} on the {session.device.name}. "
+                    "Use cublas.gemm, and a kernel for the rest"
+                )
+            winner = min(times, key=times.__getitem__)
+            session.remember(key, winner)
+        self.chosen = candidates[winner]
+
+    def _time(self, candidates: dict[str, Any], in_place: bool) -> dict[str, float]:
+        """Each candidate that runs, timed on scratch data so that the user's is not touched."""
+        session, times = self.context.session, {}
+        with contextlib.ExitStack() as stack:
+            views = self.views if candidates else {}
+            scratch = {name: stack.enter_context(session.scratch(view)) for name, view in views.items()}
+            if in_place and candidates:
+                scratch["residual"] = scratch["out"]
+            most = max((int(candidate["workspace_size"][0]) for candidate in candidates.values()), default=0)
+            workspace, one = stack.enter_context(session.scratch(most)), np.ones((), self.beta.dtype)
+            for name, candidate in candidates.items():
+                with contextlib.suppress(self.api.cuBLASLtError):
+                    times[name] = session.time(functools.partial(self.launch, candidate, scratch, one, workspace))
+        return times
+
+
+def _set(setter: Callable[..., None], handle: int, attribute: int, value: Any) -> None:
+    setter(handle, attribute, value.ctypes.data, value.nbytes)

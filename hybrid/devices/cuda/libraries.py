@@ -33,10 +33,15 @@ def cuda_major() -> int | None:
         return None
 
 
-def install_hint() -> str:
-    if major := cuda_major():
-        return f"Install the cu{major} extra: pip install 'hybrid-cudax[cu{major}]'"
-    return "Install the cu13 extra (driver 580 or newer) or the cu12 extra: pip install 'hybrid-cudax[cu13]'"
+def install_hint(major: int | None = None) -> str:
+    """How to add the extra for this major of CUDA, by default the one in use."""
+    major = major or cuda_major()
+    which = f"the cu{major} extra" if major else "the cu13 extra (driver 580 or newer) or the cu12 extra"
+    extra = f"cu{major or 13}"
+    # pip takes the name only from an installed copy, since no index has it.
+    if any(True for _ in importlib.metadata.distributions(name="hybrid-cudax")):
+        return f"Install {which}: pip install 'hybrid-cudax[{extra}]'"
+    return f"Install {which}, hybrid-cudax[{extra}], from the checkout: pip install -e '.[{extra}]'"
 
 
 def _candidates(name: str, major: int) -> Iterator[Path]:
@@ -74,7 +79,11 @@ def load_library(name: str) -> Library:
         if name in _CUDA_12_FOLDERS:
             _preload(name, major)
         path = os.path.realpath(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
-    except (ImportError, OSError, RuntimeError) as error:
+    except OSError as error:
+        raise ProviderError(
+            f"the library {name} cannot be loaded ({error}). Remove the package that holds it, then: {install_hint()}"
+        ) from error
+    except (ImportError, RuntimeError) as error:
         raise ProviderError(f"the library {name} is not installed. {install_hint()}") from error
     found = re.search(r"\.so\.(\d+)", path)
     if name in _CUDA_12_FOLDERS and found and int(found[1]) != major:

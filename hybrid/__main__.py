@@ -1,0 +1,8 @@
+"""`python -m hybrid`."""
+
+import sys
+
+from hybrid.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""The `hybrid` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import hybrid as hy
+from hybrid import demo, doctor, registry
+from hybrid.devices.cuda import device as cuda
+from hybrid.devices.cuda.driver import Unavailable
+
+
+def _devices() -> int:
+    for device in hy.devices():
+        print(f"{device!s:8}{doctor.describe(device)}")
+    try:
+        cuda.devices()
+    except Unavailable as error:
+        print(f"No GPU can be used: {error}. `hybrid doctor` says more.", file=sys.stderr)
+    return 0
+
+
+def _providers() -> int:
+    entries = registry.installed()
+    if not entries:
+        raise hy.ProviderError(doctor.NO_PROVIDERS)
+    for entry in entries:
+        libraries, problem = doctor.probe(entry)
+        if entry.provider is None:
+            state = f"unusable: {problem}"
+        elif problem:
+            state = f"CPU only: {problem}"
+        else:
+            state = ", ".join(["ready", *(f"{library.name} {library.version}" for library in libraries)])
+        print(f"{entry.id}\n  from {entry.origin}\n  {state}")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hybrid", description=hy.__doc__)
+    parser.add_argument("--version", action="version", version=f"hybrid {hy.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, run, text in (
+        ("demo", demo.run, "run a kernel, a cuBLAS GEMM and a kernel as one graph, and check it against NumPy"),
+        ("devices", _devices, "list the devices that plans can run on"),
+        ("providers", _providers, "list the installed library providers"),
+        ("doctor", doctor.run, "check the installation, and say how to fix what is wrong"),
+    ):
+        commands.add_parser(name, help=text, description=text).set_defaults(run=run)
+    commands.choices["demo"].add_argument(
+        "--device", help="cuda, cuda:1 or cpu (default: HYBRID_DEVICE, else a GPU if there is one)"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = vars(parser.parse_args(argv))
+    if "run" not in options:
+        parser.print_help()
+        return 0
+    try:
+        status = options.pop("run")(**options)
+        sys.stdout.flush()
+    except hy.HybridError as error:
+        print(f"hybrid: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again, flushing at exit
+        return 141
+    return status

@@ -38,9 +38,7 @@ def _show(row: dict[str, Any]) -> None:
     verdict = "" if row["met"] is None else f" (target {row['target']}: {'met' if row['met'] else 'MISSED'})"
     print(f"{row['workload']} {row['case']}: {row['figure']}{verdict}")
     for name, timing in row["times"].items():
-        print(
-            f"    {name:<26}{timing['median']:>12,.1f} us  [{timing['low']:,.1f} to {timing['high']:,.1f}]", flush=True
-        )
+        print("    {:<26}{median:>12,.1f} us  [{low:,.1f} to {high:,.1f}]".format(name, **timing), flush=True)
 
 
 def main() -> int:
@@ -67,9 +65,8 @@ def main() -> int:
         failed |= failure is not None
         if args.json:
             args.json.write_text(json.dumps(rows, indent=1))
-    print(
-        f"On {', '.join(sorted({row['device'] for row in rows}))}. Times are medians, with the 10th and 90th percentiles."
-    )
+    cards = ", ".join(sorted({row["device"] for row in rows}))
+    print(f"On {cards}. Times are medians, with the 10th and 90th percentiles.")
     return int(failed)
 
 

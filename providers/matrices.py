@@ -108,7 +108,9 @@ def _fold_batch(views: dict[str, View]) -> None:
     tall = {
         name: reshaped(views[name], rows, views[name].shape[-1]) for name in ("a", "out", "residual") if name in views
     }
-    folded = {name: view for name, view in tall.items() if view is not None and Matrix.of(view, by_columns=False)}
+    folded: dict[str, View] = {
+        name: view for name, view in tall.items() if view is not None and Matrix.of(view, by_columns=False)
+    }
     if len(folded) == len(tall):
         views.update(folded, b=b[(0,) * (b.ndim - 2)])
 

@@ -159,8 +159,8 @@ class _Plan:
             if not times:
                 operands = ", ".join(f"{name} {view.dtype}{list(view.shape)}" for name, view in self.views.items())
                 raise hy.ProviderError(
-                    f"cuBLASLt {self.context.library.version} has no algorithm for {operands} on the {session.device.name}. "
-                    "Use cublas.gemm, and a kernel for the rest"
+                    f"cuBLASLt {self.context.library.version} has no algorithm for {operands} on the "
+                    f"{session.device.name}. Use cublas.gemm, and a kernel for the rest"
                 )
             winner = min(times, key=times.__getitem__)
             session.remember(key, winner)

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from hybrid.devices.base import Action, Device, Queue, Streams
@@ -40,14 +40,10 @@ class Stream:
         self.handle = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
-    def follow(self, streams: Streams) -> None:
-        cu = self.cu
-        for current in streams:
-            other = current()
-            # An idle stream is the usual case, and asking is cheaper than an event.
-            if other is not None and cu.cuStreamQuery(other)[0]:
-                check(cu.cuEventRecord(self._event, other))
-                check(cu.cuStreamWaitEvent(self.handle, self._event, 0))
+    def follow(self, streams: Iterable[int]) -> None:
+        for other in streams:
+            check(self.cu.cuEventRecord(self._event, other))
+            check(self.cu.cuStreamWaitEvent(self.handle, self._event, 0))
 
     def wait(self) -> None:
         check(self.cu.cuStreamSynchronize(self.handle))
@@ -62,7 +58,7 @@ class CudaDevice(Device):
     target = "cuda"
     uses_host_memory = False
     compute_capability: tuple[int, int]
-    check_process = Process.check  # type: ignore[assignment]
+    check_process = Process.check
 
     def __init__(self, index: int) -> None:
         self.cu = cu = api()
@@ -155,7 +151,7 @@ class CudaDevice(Device):
 
     def copy(self, destination: int, source: int, nbytes: int, after: Streams = ()) -> None:
         with self.current(), self._copying:
-            self._stream.follow(after)
+            self._stream.follow({stream for current in after if (stream := current()) is not None})
             if nbytes:
                 check(self.cu.cuMemcpyAsync(destination, source, nbytes, self._stream.handle))
             self._stream.wait()

@@ -16,7 +16,8 @@ from hybrid.devices.cuda.device import CudaDevice, Stream
 from hybrid.devices.cuda.driver import check, failure
 from hybrid.devices.cuda.session import CudaSession
 from hybrid.errors import DeviceError
-from hybrid.jit.program import Entry, Program
+from hybrid.jit.codegen.cfamily import Entry
+from hybrid.jit.program import Program
 from hybrid.jit.types import U8
 from hybrid.view import address_of, format_bytes, wrap
 
@@ -31,6 +32,7 @@ class CudaQueue(Queue):
         resources.callback(self.stream.close)
         self.executables: list[Any] = []
         self._contexts: dict[str, Context] = {}
+        self._lenders: set[int] = set()
 
     def kernel(self, program: Program, binary: bytes, addresses: Sequence[int], state: int) -> Action:
         module = check(self.cu.cuModuleLoadData(binary))
@@ -84,16 +86,13 @@ class CudaQueue(Queue):
         return lambda: check(self.cu.cuMemcpyAsync(destination, source, nbytes, self.stream.handle))
 
     def follow(self, streams: Streams) -> None:
-        self.cu.cuCtxPushCurrent(self.device.context)
-        try:
-            self.stream.follow(streams)
-        finally:
-            self.cu.cuCtxPopCurrent()
+        self._lenders = {stream for current in streams if (stream := current()) is not None}
 
     def direct(self, commands: Sequence[Command]) -> Action:
         def run() -> None:
             with self.device.current():
                 try:
+                    self.stream.follow(self._lenders)
                     for command in commands:
                         command()
                 finally:
@@ -104,12 +103,24 @@ class CudaQueue(Queue):
     def record(self, commands: Sequence[Command]) -> tuple[Action, int | None]:
         executable, nodes = capture(self.stream.handle, commands, self.resources)
         self.executables.append(executable)
-        launch, wait, stream = self.cu.cuGraphLaunch, self.cu.cuStreamSynchronize, self.stream.handle
+        cu, own, context = self.cu, self.stream.handle, self.device.context
+        launch, wait, push, pop = cu.cuGraphLaunch, cu.cuStreamSynchronize, cu.cuCtxPushCurrent, cu.cuCtxPopCurrent
 
         def replay() -> None:
-            # Both calls take their context from the stream, so the thread's own is left alone.
-            status = launch(executable, stream)[0]
-            status = wait(stream)[0] or status
+            if not self._lenders:  # both calls take their context from our stream
+                status = launch(executable, own)[0]
+                status = wait(own)[0] or status
+            else:
+                push(context)  # the legacy stream is the current context's
+                try:
+                    # Launching into the one stream to follow orders the graph for free.
+                    (stream,) = self._lenders if len(self._lenders) == 1 else (own,)
+                    if stream is own:
+                        self.stream.follow(self._lenders)
+                    status = launch(executable, stream)[0]
+                    status = wait(stream)[0] or status
+                finally:
+                    pop()
             if status:
                 raise failure(status)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -57,7 +58,7 @@ class CudaSession:
                 check(cu.cuGraphLaunch(executable, stream))
                 check(cu.cuEventRecord(event, stream))
             self._stream.wait()
-            times = sorted(check(cu.cuEventElapsedTime(a, b)) for a, b in zip(events, events[1:], strict=False))
+            times = sorted(check(cu.cuEventElapsedTime(a, b)) for a, b in itertools.pairwise(events))
         return float(max(times[rounds // 2], 1e-6) / 1000 / calls)
 
     def recall(self, key: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -12,9 +13,21 @@ from numpy.typing import DTypeLike, NDArray
 from hybrid import dlpack, foreign
 from hybrid.devices.base import Device
 from hybrid.devices.select import select
-from hybrid.errors import GraphError
-from hybrid.jit.types import F16, canonical, is_narrow, kind
-from hybrid.view import Memory, View, address_of, byte_range, checked_dtype, checked_size, require_writeable, wrap
+from hybrid.errors import GraphError, host_memory
+from hybrid.jit.types import F16, DType, canonical, is_narrow, kind
+from hybrid.view import (
+    NO_VALUES,
+    Memory,
+    View,
+    address_of,
+    byte_range,
+    checked_dtype,
+    checked_size,
+    require_writeable,
+    wrap,
+)
+
+_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 class Array(View):
@@ -33,13 +46,23 @@ class Array(View):
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={str(self.device)!r})"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy or a pickle takes the values, since the address would outlive its memory."""
+        return functools.partial(asarray, device=self.device), (self.numpy(),)
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise GraphError(f"{self!r} has no single truth value. Use .numpy().any() or .numpy().all()")
+        return bool(self.numpy())
+
     def _copy(self, destination: int, source: int, nbytes: int) -> None:
         self.device.copy(destination, source, nbytes, foreign.streams([self._storage], self.device))
 
     def _image(self, *, read: bool) -> tuple[NDArray[np.uint8], NDArray[Any]]:
         """Host bytes that stand for the array's whole range, and the array's elements among them."""
         low, high = byte_range(self)
-        raw = np.empty(high - low, np.uint8)
+        with host_memory("copying this array"):
+            raw = np.empty(high - low, np.uint8)
         if read:
             self._copy(address_of(raw), low, raw.size)
         return raw, wrap(address_of(raw) + self._offset - low, self.shape, self.strides, self.dtype, raw)
@@ -50,19 +73,21 @@ class Array(View):
         return raw.view(self.dtype).reshape(self.shape) if elements.flags.c_contiguous else elements.copy()
 
     def copy_from(self, source: Any) -> None:
-        """Overwrite the elements with those of `source`, which broadcasts and casts as in `np.copyto`."""
+        """Overwrite the elements with those of `source`, which broadcasts, and is cast within its kind or upwards."""
         require_writeable(self, "the array")
         values = _on_host(source)
+        known = canonical(values.dtype)
+        if known is None or _RANKS[kind(known)] > _RANKS[kind(self.dtype)]:
+            raise GraphError(
+                f"copying {values.dtype} into {self.dtype} would lose information. Cast it with .astype first"
+            )
+        if not foreign.is_array(source):  # Python's integers must fit
+            values = _on_host(source, self.dtype)
         low, high = byte_range(self)
         if (values.shape, values.dtype) == (self.shape, self.dtype) and values.flags.c_contiguous and _dense(self):
             self._copy(low, address_of(values), self.nbytes)
             return
         raw, elements = self._image(read=high - low > self.nbytes)
-        known = canonical(values.dtype)
-        if known is None or "buifc".index(kind(known).replace("i", "u")) > "buifc".index(kind(self.dtype)):
-            raise GraphError(
-                f"copying {values.dtype} into {self.dtype} would lose information. Cast it with .astype first"
-            )
         try:
             elements[...] = np.broadcast_to(values, self.shape)
         except ValueError:
@@ -119,17 +144,18 @@ def _dense(view: View) -> bool:
 
 def _adopt(view: View) -> Array:
     if not isinstance(view._storage, Memory):
-        raise GraphError("a temporary has no values outside its graph. Write the result to a NumPy array or a hy.Array")
+        raise GraphError(NO_VALUES)
     return Array(view._storage, view._offset, view.shape, view.strides, view.dtype, view.writeable)
 
 
-def _on_host(source: Any) -> NDArray[Any]:
-    if foreign.is_array(source) and not isinstance(source, np.ndarray):
-        return _adopt(foreign.as_view(source)).numpy()
+def _on_host(source: Any, dtype: DType | None = None) -> NDArray[Any]:
+    if isinstance(source, np.ma.MaskedArray) or (foreign.is_array(source) and not isinstance(source, np.ndarray)):
+        source = _adopt(foreign.as_view(source)).numpy()
     try:
-        return np.asarray(source)
-    except ValueError as error:
-        raise GraphError(f"this is not an array: {error}") from None
+        with host_memory("converting this array"):
+            return np.asarray(source, dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise GraphError(f"this is not an array{'' if dtype is None else f' of {dtype}'}: {error}") from None
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64, *, device: str | Device | None = None) -> Array:
@@ -157,8 +183,7 @@ def asarray(source: Any, dtype: DTypeLike | None = None, *, device: str | Device
         device = array.device if stays else select(device)
         if device is array.device and (dtype is None or checked_dtype(dtype) == array.dtype):
             return array
-    values = _on_host(source)
-    values = values.astype(checked_dtype(values.dtype if dtype is None else dtype), copy=False)
+    values = _on_host(source, None if dtype is None else checked_dtype(dtype))
     result = empty(values.shape, values.dtype, device=device)
     result.copy_from(values)
     return result

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,7 +20,7 @@ from hybrid.graph import GraphSnapshot
 from hybrid.jit.program import Program, generate
 from hybrid.jit.types import round_up
 from hybrid.planning import memory, steps, transfers
-from hybrid.planning.placement import Mirror, place
+from hybrid.planning.placement import place
 from hybrid.planning.steps import Call, KernelCall, LibraryCall, Step
 from hybrid.planning.transfers import Graph, Piece, Traffic
 from hybrid.provider import Prepared
@@ -38,7 +38,9 @@ class Built:
     private_bytes: int
     """Workspace, and the state of kernels and libraries."""
     borrowed: list[Memory]
-    """The device arrays that the plan uses in place."""
+    """The memory that the plan uses in place."""
+    given: list[Memory]
+    """That, and the memory that it keeps copies of."""
 
 
 def build(
@@ -65,7 +67,7 @@ def build(
     arena = memory.lay_out(graphs, {view._storage for view in views})
     calls = [(step, call) for graph in graphs for step in graph.steps for call in step._calls]
     programs, binaries = _compile(calls, device, optimize)
-    borrowed = list(dict.fromkeys(s for view in views if isinstance(s := placed(view)._storage, Memory)))
+    in_place = [view for view in views if isinstance(placed(view)._storage, Memory)]
     # Whatever the graph points at stays alive until everything else is released.
     resources.callback(views.clear)
     with device.exclusive():
@@ -74,12 +76,19 @@ def build(
         mirrors = Mirrors(
             device,
             {mirror: loader.base + arena.offsets[mirror] for mirror in placed.mirrors if mirror in arena.offsets},
+            in_place,
         )
         runs = [
             loader.run(graph, moves, mirrors, commands, logs, cuda_graph=cuda_graph)
             for graph, moves in zip(graphs, traffic, strict=True)
         ]
-    return Built(loader.queue, runs, mirrors, programs, arena, loader.private_bytes, borrowed)
+    return Built(
+        loader.queue, runs, mirrors, programs, arena, loader.private_bytes, _memories(in_place), _memories(views)
+    )
+
+
+def _memories(views: list[View]) -> list[Memory]:
+    return list(dict.fromkeys(view._storage for view in views if isinstance(view._storage, Memory)))
 
 
 def _views(snapshots: Sequence[GraphSnapshot], device: Device) -> Iterator[View]:
@@ -90,10 +99,10 @@ def _views(snapshots: Sequence[GraphSnapshot], device: Device) -> Iterator[View]
                 storage = view._storage
                 # Another framework's array in host memory is moved like NumPy's.
                 if isinstance(storage, Memory) and storage.device not in (None, device):
-                    if not (storage.space == HOST and (storage.source is not None or device.uses_host_memory)):
+                    if storage.space != HOST or storage.source is None:
                         raise GraphError(
-                            f"{where}: the array {describe(view)} is on {storage.device}, but the plan is for {device}. "
-                            f"Copy it there with hy.asarray(array, device={str(device)!r})"
+                            f"{where}: the array {describe(view)} is on {storage.device}, but the plan is for "
+                            f"{device}. Copy it there with hy.asarray(array, device={str(device)!r})"
                         )
                 yield view
 
@@ -103,7 +112,7 @@ def _compile(
 ) -> tuple[dict[Call, Program], dict[Call, bytes]]:
     """Compilers run beside one another, and beside the generation of the next kernel's source."""
     programs: dict[Call, Program] = {}
-    jobs: dict[tuple[str, tuple[str, ...]], Future[bytes]] = {}
+    jobs: dict[tuple[str, tuple[str, ...]], Callable[[], bytes]] = {}
     pending = []
     pool = ThreadPoolExecutor(min(cores(), 16), "hybrid-compile")
     try:
@@ -115,15 +124,18 @@ def _compile(
                 key = program.source, call.options
                 if program.entries:
                     if key not in jobs:
-                        jobs[key] = pool.submit(device.compile, *key)
+                        try:
+                            jobs[key] = pool.submit(device.compile, *key).result
+                        except RuntimeError:  # no thread starts once the main thread has ended
+                            jobs[key] = functools.partial(device.compile, *key)
                     pending.append((step, call, jobs[key]))
-        binaries = {}
+        binaries: dict[Call, bytes] = {}
         for step, call, job in pending:
             with blame(step._name):
-                binaries[call] = job.result()
+                binaries[call] = job()
     finally:
         pool.shutdown(cancel_futures=True)
-    return programs, binaries  # type: ignore[return-value]
+    return programs, binaries
 
 
 class _Loader:
@@ -208,9 +220,10 @@ class _Loader:
         downloads = [piece for t in traffic for piece in transfers.pieces(t.mirror, t.download)]
         # Holes that the device holds cannot be uploaded over, so such a range is merged on the host first.
         run.before += [functools.partial(mirrors.upload, piece) for piece in uploads if piece.mask is not None]
+        run.staged = {piece.mirror for piece in uploads if piece.mask is not None}
         uploads = [piece for piece in uploads if piece.mask is None]
         staged = [piece for piece in uploads + downloads if not (piece.direct and self._pin(piece))]
-        run.staged = {piece.mirror for piece in staged}
+        run.staged |= {piece.mirror for piece in staged}
         buffers = self._stage(staged)
 
         def copy(piece: Piece, up: bool) -> Command:
@@ -231,8 +244,7 @@ class _Loader:
         return run
 
     def _pin(self, piece: Piece) -> bool:
-        mirror: Mirror = piece.mirror
-        storage = mirror.members[0]._storage
+        storage = piece.mirror.members[0]._storage
         assert isinstance(storage, Memory)
         return self.queue.pin(address_of(piece.host), piece.host.nbytes, storage.owner)
 

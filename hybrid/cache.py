@@ -17,7 +17,7 @@ _log = logging.getLogger("hybrid")
 
 def directory() -> Path:
     if named := os.environ.get("HYBRID_CACHE_DIR"):
-        return Path(named).expanduser()
+        return Path(os.path.expanduser(named))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "hybrid"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hybrid.jit.errors import CompileError, HybridError
 
-__all__ = ["CompileError", "DeviceError", "GraphError", "HybridError", "ProviderError", "blame"]
+__all__ = ["CompileError", "DeviceError", "GraphError", "HybridError", "ProviderError", "blame", "host_memory", "mark"]
 
 
 class GraphError(HybridError):
@@ -27,14 +27,25 @@ def blame(task: str, foreign: str | None = None) -> Iterator[None]:
     """Name `task` in the errors raised inside. Other exceptions are taken to come from the provider `foreign`."""
     try:
         yield
-    except CompileError as error:
-        error.task = task
+    except Exception as error:
+        mark(error, task, foreign)
         raise
-    except HybridError as error:
+
+
+@contextlib.contextmanager
+def host_memory(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise DeviceError(f"out of memory on the host while {doing} ({error}). Use smaller arrays") from None
+
+
+def mark(error: Exception, task: str, foreign: str | None) -> None:
+    """What `blame` does with an error, for paths where a `with` costs too much. The caller then raises it again."""
+    if isinstance(error, CompileError):
+        error.task = task
+    elif isinstance(error, HybridError):
         prefix = f"task {task!r}: "
         error.args = (prefix + str(error).removeprefix(prefix),)
-        raise
-    except Exception as error:
-        if foreign is None:
-            raise
+    elif foreign is not None:
         raise ProviderError(f"task {task!r}: {foreign} failed with {type(error).__name__}: {error}") from error

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid.array import Array
 from hybrid.devices.base import Action, Device
 from hybrid.errors import GraphError
 from hybrid.jit import report
@@ -17,14 +18,14 @@ from hybrid.planning.byteset import NOTHING, ByteSet
 from hybrid.planning.placement import Mirror
 from hybrid.planning.transfers import Graph, Piece, Traffic, pieces
 from hybrid.ranges import Range
-from hybrid.view import View, address_of, describe
+from hybrid.view import HOST, View, address_of, describe, overlaps
 
 
 class Mirrors:
     """The device's copies of host arrays, and the transfers that are not part of a graph."""
 
-    def __init__(self, device: Device, addresses: dict[Mirror, int]) -> None:
-        self.device, self.addresses = device, addresses
+    def __init__(self, device: Device, addresses: dict[Mirror, int], in_place: Sequence[View]) -> None:
+        self.device, self.addresses, self.in_place = device, addresses, in_place
         self.valid: dict[Mirror, ByteSet] = defaultdict(lambda: NOTHING)
 
     def _image(self, piece: Piece, *, read: bool) -> NDArray[np.uint8]:
@@ -50,7 +51,9 @@ class Mirrors:
     def find(self, view: View) -> list[Piece]:
         """The copies that bring the device's values to the host's `view`."""
         held = {mirror: selected for mirror in self.addresses if (selected := mirror.select(view))}
-        if view.size and not held:
+        # A host tensor needs this call on a GPU, so it is no error on a device that uses the tensor in place.
+        hosted = view._storage.space == HOST and not isinstance(view, Array)
+        if view.size and not held and not (hosted and any(overlaps(view, other) for other in self.in_place)):
             raise GraphError(
                 f"the array {describe(view)} is not one that this plan keeps a copy of. Pass a NumPy array that its "
                 "graphs use, or a slice of one; a hy.Array has .numpy()"
@@ -61,6 +64,15 @@ class Mirrors:
                 f"the array {describe(view)} is not on the device yet. Execute the graph that uses it first"
             )
         return found
+
+
+def _perform(actions: list[Action], named: Range) -> None:
+    named.push(named.attributes)
+    try:
+        for action in actions:
+            action()
+    finally:
+        named.pop()
 
 
 class Run:
@@ -80,9 +92,7 @@ class Run:
         if self._fresh:
             self._upload_once()
         if self.before:
-            with self._uploading:
-                for action in self.before:
-                    action()
+            _perform(self.before, self._uploading)
         try:
             self.launch()
         except BaseException:
@@ -90,9 +100,7 @@ class Run:
                 self._print()
             raise
         if self.after:
-            with self._downloading:
-                for action in self.after:
-                    action()
+            _perform(self.after, self._downloading)
         if self.logs:
             self._print()
         if self._fresh:

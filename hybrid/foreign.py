@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -104,10 +105,14 @@ def streams(memories: Iterable[Memory], device: Device) -> list[Callable[[], int
             if name in _CURRENT:
                 found[name] = _CURRENT[name](device.index)
             elif name == "interface":
-                found[memory] = lambda source=memory.source: source.__cuda_array_interface__.get("stream")  # type: ignore[misc]
+                found[id(memory.source)] = functools.partial(_named_stream, memory.source)
             elif name == "dlpack":
-                found[memory] = lambda source=memory.source: _hand_over(source)  # type: ignore[misc]
+                found[id(memory.source)] = functools.partial(_hand_over, memory.source)
     return list(found.values())
+
+
+def _named_stream(source: Any) -> int | None:
+    return source.__cuda_array_interface__.get("stream")
 
 
 def _hand_over(source: Any) -> int:
@@ -130,7 +135,7 @@ def _torch(index: int) -> Callable[[], int | None]:
 def _cupy(index: int) -> Callable[[], int | None]:
     def current() -> int | None:
         cupy = sys.modules.get("cupy")
-        return cupy and (cupy.cuda.get_current_stream(index).ptr or LEGACY_STREAM)
+        return None if cupy is None else cupy.cuda.get_current_stream(index).ptr or LEGACY_STREAM
 
     return current
 

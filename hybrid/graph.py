@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any, Self
 from hybrid import foreign
 from hybrid.errors import GraphError, blame
 from hybrid.provider import Access, Operation
-from hybrid.task import Declaration, KernelTask, LibraryTask, Mode, Rule, Task
+from hybrid.task import Declaration, KernelTask, LibraryTask, Mode, Rule, Task, is_operation, unwrapped
 from hybrid.view import Memory, describe, require_writeable
 
 
@@ -63,13 +62,13 @@ class TaskGraph:
     def library_task(self, name: str, op: Callable[..., Operation], /, *args: Any, **kwargs: Any) -> Self:
         """Add a provider's operation, such as `cublas.gemm`. Its shapes and dtypes are checked now."""
         self._check_name(name)
-        what = getattr(op, "__name__", type(op).__name__)
+        what = getattr(unwrapped(op), "__name__", type(op).__name__)
         wrong = GraphError(
             f"{what} is not a provider's operation (see hy.provider.operation). Add a Python function with .task"
         )
         with blame(name, foreign=what):
             # A kernel handed over by mistake would run here, on the user's data.
-            if not getattr(op.func if isinstance(op, functools.partial) else op, "_is_operation", False):
+            if not is_operation(op):
                 raise wrong
             try:
                 inspect.signature(op).bind(*args, **kwargs)

@@ -7,14 +7,14 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from hybrid import foreign
 from hybrid.array import Array
 from hybrid.build import Built, build
 from hybrid.devices.base import Device
 from hybrid.devices.select import select
-from hybrid.errors import GraphError
+from hybrid.errors import GraphError, host_memory
 from hybrid.execution import Run
 from hybrid.explain import explain
 from hybrid.graph import GraphSnapshot, TaskGraph
@@ -52,13 +52,13 @@ class ExecutionPlan:
         self._release = weakref.finalize(self, self._device.release, resources.close)
         self._release.atexit = False  # the process's end frees everything, and CUDA may be gone by then
         try:
-            with Range(f"build {', '.join(self._names)}"):
+            with Range(f"build {', '.join(self._names)}"), host_memory("building the plan"):
                 built = build(snapshots, self._device, resources, cuda_graph=cuda_graph, optimize=optimize)
         except BaseException:
             self._release()
             raise
         self._built: Built | None = built
-        self._check_addresses = foreign.pinned_addresses(built.borrowed)
+        self._check_addresses = foreign.pinned_addresses(built.given)
         self._exports = -1
         self._streams: Sequence[Any] = ()
 
@@ -101,7 +101,7 @@ class ExecutionPlan:
     def transfer_to_host(self, *arrays: Any) -> None:
         """Copy the device's values into NumPy arrays that the plan uses, or into slices of them."""
         self._device.check_process()
-        with self._lock, Range("transfer_to_host"):
+        with self._lock, Range("transfer_to_host"), host_memory("downloading"):
             mirrors = self._open().mirrors
             views = [foreign.as_view(array) for array in arrays]
             for view in views:
@@ -140,6 +140,9 @@ class ExecutionPlan:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphError("a plan owns device memory, so it cannot be copied or pickled. Build another from its graphs")
 
     def __repr__(self) -> str:
         return (

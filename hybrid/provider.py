@@ -49,6 +49,9 @@ class Argument:
     array: View
     access: Access = Access.READ
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "array", as_view(self.array))
+
 
 @dataclass(frozen=True)
 class Operation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import inspect
@@ -24,7 +25,11 @@ class Installed:
 
 @functools.cache
 def _entry_points() -> tuple[importlib.metadata.EntryPoint, ...]:
-    points = {(point.name, point.value): point for point in importlib.metadata.entry_points(group=GROUP)}
+    points: dict[tuple[str, str], importlib.metadata.EntryPoint] = {}
+    for distribution in importlib.metadata.distributions():
+        with contextlib.suppress(Exception):  # one package's damaged metadata must not hide the others
+            for point in distribution.entry_points.select(group=GROUP):
+                points.setdefault((point.name, point.value), point)
     # Where two claim one id, a provider inside this package keeps it.
     return tuple(
         sorted(points.values(), key=lambda point: (point.name, not point.value.startswith("hybrid."), point.value))
@@ -39,7 +44,7 @@ def _load(point: importlib.metadata.EntryPoint) -> Installed:
         return Installed(point.name, origin, None, f"its id is taken by {first.value}. Uninstall one of them")
     try:
         provider = point.load()()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return Installed(point.name, origin, None, f"it failed to load, with {type(error).__name__}: {error}")
     if not isinstance(provider, Provider) or getattr(provider, "id", None) != point.name:
         return Installed(point.name, origin, None, f"it is not a hy.provider.Provider with the id {point.name!r}")
@@ -63,7 +68,8 @@ def find(identifier: str) -> Provider:
         classes += base.__subclasses__()
     for candidate in reversed(classes):
         if vars(candidate).get("id") == identifier and not inspect.isabstract(candidate):
-            return candidate()  # type: ignore[abstract]
+            return candidate()
     raise ProviderError(
-        f"no provider has the id {identifier!r}. Install its package, which must list it in the entry-point group {GROUP!r}"
+        f"no provider has the id {identifier!r}. Install its package, "
+        f"which must list it in the entry-point group {GROUP!r}"
     )

@@ -16,10 +16,10 @@ def show(name: str, source: str, target: Target) -> None:
         print(f"// task {name!a}, for {target}\n{source}")
     if folder := os.environ.get("HYBRID_KERNEL_DIR"):
         digest = hashlib.sha256(ascii((name, source)).encode()).hexdigest()[:8]
-        path = Path(folder).expanduser() / f"{identifier(name)}-{digest}.{'cu' if target == 'cuda' else 'cpp'}"
+        path = Path(os.path.expanduser(folder), f"{identifier(name)}-{digest}.{'cu' if target == 'cuda' else 'cpp'}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(source)
+            path.write_text(source, encoding="utf-8")
         except OSError as error:
             raise CompileError(
                 f"cannot write {path} ({error.strerror}). Set HYBRID_KERNEL_DIR to a writable folder"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,8 @@ class KernelTask:
             raise GraphError(
                 f"expected a Python function, but got {type(function).__name__}. Pass it without calling it"
             )
+        if is_operation(function):
+            raise GraphError(f"{unwrapped(function).__name__} is a provider's operation. Add it with .library_task")
         flags = None if isinstance(options, str) or not isinstance(options, Iterable) else tuple(options)
         if flags is None or not all(isinstance(flag, str) and "\0" not in flag for flag in flags):
             raise GraphError(f"options is a sequence of NVRTC flags, such as ('--use_fast_math',), not {options!r}")
@@ -74,11 +77,20 @@ class LibraryTask:
 Task = KernelTask | LibraryTask
 
 
+def unwrapped(function: Any) -> Any:
+    return function.func if isinstance(function, functools.partial) else function
+
+
+def is_operation(function: Any) -> bool:
+    return bool(getattr(unwrapped(function), "_is_operation", False))
+
+
 def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with its arrays changed. Lists become tuples, so that a later edit cannot reach the graph."""
     if isinstance(value, (tuple, list)):
         items = (map_arrays(item, change) for item in value)
-        return tuple.__new__(type(value) if hasattr(value, "_fields") else tuple, items)
+        kind: Any = type(value) if hasattr(value, "_fields") else tuple
+        return tuple.__new__(kind, items)
     return change(value) if foreign.is_array(value) else value
 
 

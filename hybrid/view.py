@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 HOST = "host"
 LARGEST = 1 << 60
+NO_VALUES = "a temporary has no values outside its graph. Write the result to a NumPy array or a hy.Array"
 
 
 @dataclass(eq=False)
@@ -55,6 +56,12 @@ class Memory(Storage):
     @property
     def space(self) -> Hashable:
         return HOST if self.device is None or self.device.uses_host_memory else self.device
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphError(
+            "a graph holds the addresses of its arrays, so it cannot be pickled or deep-copied. "
+            "Use graph.snapshot(), or build the graph in the process that runs it"
+        )
 
 
 class _Ghost(np.ndarray[Any, Any]):
@@ -196,6 +203,9 @@ class Temp(View):
     """Scratch that lives for one execution of its graph. Make one with `hy.temp`."""
 
     __slots__ = ()
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise GraphError(NO_VALUES)
 
 
 def temp(shape: int | Sequence[int], dtype: DTypeLike) -> Temp:

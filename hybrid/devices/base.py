@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.errors import blame
+from hybrid.errors import mark
 from hybrid.jit.program import Program, Target
 from hybrid.ranges import Range
 
@@ -34,12 +34,17 @@ class Command:
     """Set for a library call, which the capture audit then checks."""
 
     def __call__(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for named in self.ranges:
-                stack.enter_context(named)
-            if self.task is not None:
-                stack.enter_context(blame(self.task, self.provider))
+        for named in self.ranges:
+            named.push(named.attributes)
+        try:
             self.enqueue()
+        except Exception as error:
+            if self.task is not None:
+                mark(error, self.task, self.provider)
+            raise
+        finally:
+            for named in self.ranges:
+                named.pop()
 
 
 class Device(abc.ABC):
@@ -61,6 +66,11 @@ class Device(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<Device {self}: {self.name}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        from hybrid.devices.select import select  # it imports this module
+
+        return select, (str(self),)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         """Make this the calling thread's device for a while."""

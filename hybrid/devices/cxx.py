@@ -57,7 +57,7 @@ def build(source: str) -> bytes:
 def _build(compiler: Compiler, source: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="hybrid-") as folder:
         text, binary = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
-        text.write_text(source)
+        text.write_text(source, encoding="utf-8")
         command = [*compiler.command, *_FLAGS, "-shared", "-fPIC", "-pthread", str(text), "-o", str(binary)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode or not binary.exists():

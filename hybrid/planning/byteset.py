@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,21 @@ from numpy.typing import NDArray
 from hybrid.view import View, byte_range
 
 _Edges = NDArray[np.int64]
+
+
+def _runs(view: View) -> tuple[int, list[tuple[int, int]]]:
+    """The length of the view's runs of adjacent bytes, and the stride and extent of each axis that repeats them."""
+    run, axes = view.dtype.itemsize, []
+    for stride, extent in sorted((abs(s), n) for s, n in zip(view.strides, view.shape, strict=True) if n > 1):
+        if stride <= run:
+            run += stride * (extent - 1)
+        elif view.size:
+            axes.append((stride, extent))
+    return run, axes
+
+
+def count_runs(view: View) -> int:
+    return math.prod(extent for _, extent in _runs(view)[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,37 +51,44 @@ class ByteSet:
     @staticmethod
     def of(view: View) -> ByteSet:
         low, high = byte_range(view)
-        run, starts = view.dtype.itemsize, np.array([low], np.int64)
-        for stride, extent in sorted((abs(s), n) for s, n in zip(view.strides, view.shape, strict=True) if n > 1):
-            if stride <= run:
-                run += stride * (extent - 1)
-            else:
-                starts = (np.arange(extent, dtype=np.int64)[:, None] * stride + starts).ravel()
-        return ByteSet.between(low, high) if starts.size == 1 or not view.size else ByteSet.runs(starts, starts + run)
+        run, axes = _runs(view)
+        if not axes:
+            return ByteSet.between(low, high)
+        starts = np.array([low], np.int64)
+        for stride, extent in axes:
+            starts = (np.arange(extent, dtype=np.int64)[:, None] * stride + starts).ravel()
+        return ByteSet.runs(starts, starts + run)
 
     @staticmethod
     def union(sets: Iterable[ByteSet]) -> ByteSet:
-        edges = np.concatenate([NOTHING.edges, *(part.edges for part in sets)])
+        parts = list(dict.fromkeys(filter(None, sets)))
+        if len(parts) < 2:
+            return parts[0] if parts else NOTHING
+        edges = np.concatenate([part.edges for part in parts])
         return ByteSet.runs(edges[::2], edges[1::2])
 
     def holds(self, offsets: _Edges) -> NDArray[np.bool_]:
         return np.searchsorted(self.edges, offsets, side="right") % 2 == 1
 
-    def _combine(
-        self, other: ByteSet, keep: Callable[[NDArray[np.bool_], NDArray[np.bool_]], NDArray[np.bool_]]
-    ) -> ByteSet:
-        points = np.sort(np.concatenate([self.edges, other.edges]), kind="stable")
-        inside = keep(self.holds(points), other.holds(points))
+    def _near(self, other: ByteSet) -> _Edges:
+        """The edges of `other` that fall inside this set. It costs little more when `other` is far larger."""
+        first, last = np.searchsorted(other.edges, self.edges).reshape(-1, 2).T
+        counts = last - first
+        return other.edges[np.repeat(last - np.cumsum(counts), counts) + np.arange(counts.sum())]
+
+    def _part(self, other: ByteSet, *, shared: bool) -> ByteSet:
+        points = np.sort(np.concatenate([self.edges, self._near(other)]), kind="stable")
+        inside = self.holds(points) & (other.holds(points) == shared)
         return ByteSet(points[inside != np.append(False, inside[:-1])])
 
     def __or__(self, other: ByteSet) -> ByteSet:
-        return self._combine(other, np.logical_or) if self and other else self or other
+        return ByteSet.union([self, other])
 
     def __and__(self, other: ByteSet) -> ByteSet:
-        return self._combine(other, np.logical_and) if self and other else NOTHING
+        return self._part(other, shared=True) if self and other else NOTHING
 
     def __sub__(self, other: ByteSet) -> ByteSet:
-        return self._combine(other, lambda a, b: a & ~b) if self and other else self
+        return self._part(other, shared=False) if self and other else self
 
     def __bool__(self) -> bool:
         return self.edges.size > 0
@@ -88,3 +111,29 @@ class ByteSet:
 
 
 NOTHING = ByteSet(np.empty(0, np.int64))
+
+
+class Growing:
+    """A union that grows. Only parts of like size are merged, so a small addition never costs a pass over it all."""
+
+    def __init__(self) -> None:
+        self._parts: list[ByteSet] = []
+        self._added: set[ByteSet] = set()
+
+    def add(self, new: ByteSet) -> None:
+        if new not in self._added:
+            self._added.add(new)
+            while self._parts and len(self._parts[-1]) <= 2 * len(new):
+                new |= self._parts.pop()
+            self._parts.append(new)
+
+    def lacks(self, wanted: ByteSet) -> ByteSet:
+        """The part of `wanted` that is not in the union."""
+        if wanted in self._added:
+            return NOTHING
+        for part in self._parts:
+            wanted -= part
+        return wanted
+
+    def whole(self) -> ByteSet:
+        return ByteSet.union(self._parts)

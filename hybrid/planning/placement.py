@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.errors import GraphError
-from hybrid.jit.types import U8
+from hybrid.jit.types import U8, component
 from hybrid.planning.byteset import NOTHING, ByteSet
 from hybrid.view import HOST, Memory, Storage, View, byte_range, describe, identity, is_aligned, overlaps, wrap
 
@@ -22,32 +23,40 @@ class Mirror(Storage):
     """The device's copy of some host memory."""
 
     members: list[View] = field(default_factory=list)
-    origin: int | None = None
-    """The host address of the first byte. None if the one member is packed: dense here, whatever it is there."""
+    origin: int = 0
+    """The host address of the first byte, where the bytes lie alike on both sides."""
+    packed: View | None = None
+    """Otherwise, the host's elements: dense, aligned and in native byte order here, whatever they are there."""
 
     def host(self) -> NDArray[Any]:
         """The host's side: bytes, or the array that is packed."""
-        if self.origin is not None:
+        view = self.packed
+        if view is None:
             return wrap(self.origin, (self.nbytes,), None, U8, self.members)
-        view = _without_repeats(self.members[0])
-        return wrap(
-            view._offset, view.shape, view.strides, view.dtype.newbyteorder() if _swapped(view) else view.dtype, view
-        )
+        dtype = view.dtype.newbyteorder() if _swapped(view) else view.dtype
+        return wrap(view._offset, view.shape, view.strides, dtype, self.members)
 
     def select(self, view: View) -> ByteSet:
         """The bytes of this mirror that hold elements of the host's `view`."""
+        packed, everything = self.packed, ByteSet.between(0, self.nbytes)
         if not any(overlaps(view, member) for member in self.members):
             return NOTHING
-        if self.origin is not None:
-            return ByteSet(ByteSet.of(view).edges - self.origin) & ByteSet.between(0, self.nbytes)
-        packed = _without_repeats(self.members[0])
+        if packed is None:
+            return ByteSet(ByteSet.of(view).edges - self.origin) & everything
         if identity(view) == identity(packed):
-            return ByteSet.between(0, self.nbytes)
-        addresses = np.full(1, packed._offset, np.int64)
+            return everything
+        addresses, size = np.full(1, packed._offset, np.int64), packed.dtype.itemsize
         for extent, stride in zip(packed.shape, packed.strides, strict=True):
             addresses = (addresses[:, None] + np.arange(extent) * stride).ravel()
-        starts = np.flatnonzero(ByteSet.of(view).holds(addresses)) * packed.dtype.itemsize
-        return ByteSet.runs(starts, starts + packed.dtype.itemsize)
+        edges = ByteSet.of(view).edges
+        first, last = (np.searchsorted(edges, addresses + byte, side="right") for byte in (0, size - 1))
+        if (first != last).any():
+            raise GraphError(
+                f"the array {describe(view)} holds only some bytes of the plan's {packed.dtype} elements. "
+                "Pass a slice of the array that the graph uses"
+            )
+        starts = np.flatnonzero(first % 2) * size
+        return ByteSet.runs(starts, starts + size)
 
 
 @dataclass(frozen=True)
@@ -117,7 +126,8 @@ def _separate(cluster: list[View]) -> list[list[View]]:
     """Split a cluster by what really overlaps, where mirroring its whole range would be wasteful or impossible."""
     low, high = _span(cluster)
     dense = sum(_without_repeats(view).nbytes for view in cluster) * 2 > high - low
-    if all(map(_regular, cluster)) and len(cluster) > 1 and (len(cluster) > 16 or (dense and high - low < 1 << 20)):
+    worthwhile = len(cluster) > 16 or (dense and high - low < 1 << 20)
+    if worthwhile and (all(map(_regular, cluster)) or _lattice(cluster) is not None):
         return [cluster]
     groups: list[list[View]] = []
     for view in cluster:
@@ -127,15 +137,34 @@ def _separate(cluster: list[View]) -> list[list[View]]:
     return groups
 
 
+def _lattice(group: list[View]) -> View | None:
+    """Evenly spaced elements that include those of every view, as for slices of one column or one field."""
+    if len({(view.dtype.itemsize, _swapped(view) and component(view.dtype).itemsize) for view in group}) > 1:
+        return None
+    (low, high), size = _span(group), group[0].dtype.itemsize
+    strides = (stride for view in group for stride, n in zip(view.strides, view.shape, strict=True) if n > 1)
+    step = math.gcd(*strides, *(view._offset - low for view in group)) or size
+    if step < size:
+        return None
+    return View(group[0]._storage, low, ((high - size - low) // step + 1,), (step,), group[0].dtype)
+
+
 def _mirror(group: list[View], placement: Placement) -> None:
     low, high = _span(group)
-    first = _without_repeats(group[0])
-    if len(group) == 1 and (not _regular(first) or first.nbytes < high - low):
-        mirror = Mirror(first.nbytes, group)
-        dense = View(mirror, 0, first.shape, None, first.dtype).strides
-        strides = tuple(step if stride else 0 for step, stride in zip(dense, group[0].strides, strict=True))
-        placement._places[identity(group[0])] = mirror, 0, strides
-    elif all(map(_regular, group)):
+    regular = all(map(_regular, group))
+    packed = _without_repeats(group[0]) if len(group) == 1 else _lattice(group)
+    if packed is not None and (not regular or packed.nbytes < high - low):
+        mirror = Mirror(packed.nbytes, group, packed=packed)
+        if len(group) == 1:
+            dense = View(mirror, 0, packed.shape, None, packed.dtype).strides
+            strides = tuple(step if stride else 0 for step, stride in zip(dense, group[0].strides, strict=True))
+            placement._places[identity(group[0])] = mirror, 0, strides
+        else:
+            (step,), size = packed.strides, packed.dtype.itemsize
+            for view in group:
+                strides = tuple(stride // step * size for stride in view.strides)
+                placement._places[identity(view)] = mirror, (view._offset - low) // step * size, strides
+    elif regular:
         # The device's copy starts aligned, unless that would misalign the elements of a wider member.
         origin = low if all((view._offset - low) % view.dtype.itemsize == 0 for view in group) else low - low % 16
         mirror = Mirror(high - origin, group, origin)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 from hybrid import registry
-from hybrid.errors import GraphError, blame
+from hybrid.errors import GraphError, ProviderError, blame
 from hybrid.jit import ir
 from hybrid.jit.access import Usage
 from hybrid.jit.program import Trace, trace
 from hybrid.provider import Access, Argument, Kernel, Operation, Provider
-from hybrid.task import KernelTask, Task, leaves, map_arrays
-from hybrid.view import View, array_type, byte_range, identity, overlaps, require_writeable
+from hybrid.task import KernelTask, Task, leaves, map_arrays, unwrapped
+from hybrid.view import Memory, View, array_type, byte_range, identity, overlaps, require_writeable
 
 _USAGES = {
     Access.READ: Usage(reads=True, reads_first=True, reads_all_first=True),
@@ -67,9 +66,7 @@ class Step:
 def step(task: Task, placed: Callable[[View], View]) -> Step:
     if isinstance(task, KernelTask):
         with blame(task.name):
-            function = task.function.func if isinstance(task.function, functools.partial) else task.function
-            if getattr(function, "_is_operation", False):
-                raise GraphError(f"{function.__name__} is a provider's operation. Add it with .library_task")
+            function = unwrapped(task.function)
             title = f"kernel {getattr(function, '__name__', type(function).__name__)}"
             return Step((task.name,), (kernel_call(title, replace(task, args=map_arrays(task.args, placed))),))
     operation = task.operation
@@ -84,6 +81,14 @@ def step(task: Task, placed: Callable[[View], View]) -> Step:
             for part in parts
             if isinstance(part, Kernel) or not part.empty
         ]
+        given = {argument.array._storage for argument in arguments.values()}
+        for use in (use for call in calls for use in call.uses):
+            storage = use.view._storage
+            if isinstance(storage, Memory) and storage.device is None and storage not in given:
+                raise ProviderError(
+                    f"{operation.provider} brought in the NumPy array {use.name!r} in `expand`, too late to upload it. "
+                    "Make it an argument of the operation"
+                )
     return Step((task.name,), tuple(calls))
 
 
@@ -140,6 +145,7 @@ def _refuse_overlap(uses: list[Use]) -> None:
             if (a.usage.writes or b.usage.writes) and overlaps(a.view, b.view):
                 written, other = (a, b) if a.usage.writes else (b, a)
                 raise GraphError(
-                    f"{written.name!r} is written and shares elements with {other.name!r}, so the result would depend on "
-                    "the order of the iterations. Pass the very same view for both, or write to a hy.temp first"
+                    f"{written.name!r} is written and shares elements with {other.name!r}, so the result would "
+                    "depend on the order of the iterations. Pass the very same view for both, or write to a "
+                    "hy.temp first"
                 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,14 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.errors import GraphError
-from hybrid.planning.byteset import NOTHING, ByteSet
+from hybrid.planning.byteset import NOTHING, ByteSet, Growing, count_runs
 from hybrid.planning.placement import Mirror
 from hybrid.planning.steps import Step, Use
 from hybrid.task import Declaration, Rule
-from hybrid.view import Scratch, View, describe, identity
+from hybrid.view import Scratch, View, byte_range, describe, identity
 
 MOST_COPIES = 16
 """A set of more runs than this moves as one range."""
+
+_MOST_RUNS = 1 << 16
+"""A temporary's view with more runs is checked as one range: listing them could take more memory than it does."""
 
 _CONFLICTS = (
     (Rule.UPLOAD_FIRST, Rule.UPLOAD_EVERY),
@@ -71,13 +73,14 @@ class _Flow:
     declared: dict[Rule, ByteSet]
 
 
-def _bytes_cache() -> Callable[[View], ByteSet]:
+def _bytes_cache(find: Callable[[View], ByteSet] = ByteSet.of) -> Callable[[View], ByteSet]:
     known: dict[Hashable, ByteSet] = {}
 
     def of(view: View) -> ByteSet:
-        if identity(view) not in known:
-            known[identity(view)] = ByteSet.of(view)
-        return known[identity(view)]
+        key = identity(view)
+        if key not in known:
+            known[key] = find(view)
+        return known[key]
 
     return of
 
@@ -87,19 +90,19 @@ def _flows(graph: Graph) -> dict[Mirror, _Flow]:
     labels: dict[Mirror, str] = {}
     needed: dict[Mirror, list[ByteSet]] = defaultdict(list)
     written: dict[Mirror, set[ByteSet]] = defaultdict(set)
-    overwritten: dict[Mirror, ByteSet] = defaultdict(lambda: NOTHING)
+    overwritten: dict[Mirror, Growing] = defaultdict(Growing)
     declared: dict[Mirror, dict[Rule, list[ByteSet]]] = defaultdict(lambda: defaultdict(list))
     for step, uses in graph.uses():
         mirrored = [(use.view._storage, use) for use in uses if isinstance(use.view._storage, Mirror)]
         for mirror, use in mirrored:
             labels.setdefault(mirror, f"{use.name} of {step._name!r}, {describe(use.view)}")
             if use.usage.reads or (use.usage.writes and not use.usage.overwrites):
-                needed[mirror].append(bytes_of(use.view) - overwritten[mirror])
+                needed[mirror].append(overwritten[mirror].lacks(bytes_of(use.view)))
         for mirror, use in mirrored:
             if use.usage.writes:
                 written[mirror].add(bytes_of(use.view))
             if use.usage.overwrites:
-                overwritten[mirror] |= bytes_of(use.view)
+                overwritten[mirror].add(bytes_of(use.view))
     for declaration in graph.declarations:
         if isinstance(storage := declaration.view._storage, Mirror):
             labels.setdefault(storage, describe(declaration.view))
@@ -107,18 +110,13 @@ def _flows(graph: Graph) -> dict[Mirror, _Flow]:
     return {
         mirror: _Flow(
             label,
-            _union(needed[mirror]),
-            _union(list(written[mirror])),
-            overwritten[mirror],
-            {rule: _union(declared[mirror][rule]) for rule in Rule},
+            ByteSet.union(needed[mirror]),
+            ByteSet.union(written[mirror]),
+            overwritten[mirror].whole(),
+            {rule: ByteSet.union(declared[mirror][rule]) for rule in Rule},
         )
         for mirror, label in labels.items()
     }
-
-
-def _union(sets: Sequence[ByteSet]) -> ByteSet:
-    distinct = list(dict.fromkeys(part for part in sets if part))
-    return ByteSet.union(distinct) if len(distinct) > 1 else distinct[0] if distinct else NOTHING
 
 
 def plan(graphs: Sequence[Graph]) -> list[list[Traffic]]:
@@ -129,16 +127,19 @@ def plan(graphs: Sequence[Graph]) -> list[list[Traffic]]:
             flows[mirror][k] = flow
     traffic: list[list[Traffic]] = [[] for _ in graphs]
     for mirror, by_graph in flows.items():
-        anywhere = {rule: _union([flow.declared[rule] for flow in by_graph.values()]) for rule in Rule}
+        anywhere = {rule: ByteSet.union(flow.declared[rule] for flow in by_graph.values()) for rule in Rule}
         once = anywhere[Rule.UPLOAD_FIRST] | anywhere[Rule.PERSIST]
         held = once | anywhere[Rule.CONSUME] | anywhere[Rule.DOWNLOAD_ON_DEMAND]
         on_device = newer = NOTHING
         for k, flow in by_graph.items():
             rules, where = flow.declared, f"graph {graphs[k].name!r}: the array ({flow.label})"
             for a, b in _CONFLICTS:
-                everywhere = Rule.UPLOAD_EVERY in (a, b) and Rule.CONSUME not in (a, b)
-                if (anywhere[a] & anywhere[b]) if everywhere else (rules[a] & rules[b]):
-                    raise GraphError(f"{where} is declared with both {a.value} and {b.value}. Keep one of them")
+                others = anywhere if Rule.UPLOAD_EVERY in (a, b) and Rule.CONSUME not in (a, b) else rules
+                if rules[a] & others[b]:
+                    elsewhere = "" if rules[a] & rules[b] else " (in another graph of the plan)"
+                    raise GraphError(
+                        f"{where} is declared with both {a.value} and {b.value}{elsewhere}. Keep one of them"
+                    )
             if rules[Rule.CONSUME] - on_device:
                 raise GraphError(
                     f"{where} is consumed from the device, but no earlier graph of this plan leaves it there. "
@@ -146,7 +147,7 @@ def plan(graphs: Sequence[Graph]) -> list[list[Traffic]]:
                 )
             kept = anywhere[Rule.PERSIST] | rules[Rule.DOWNLOAD_ON_DEMAND]
             download = (flow.written - kept) | rules[Rule.DOWNLOAD_EVERY]
-            named = functools.reduce(ByteSet.__or__, rules.values())
+            named = ByteSet.union(rules.values())
             needed = flow.needed | (named - flow.overwritten)
             # What an earlier graph wrote and did not download is newer than the host's copy.
             consumed = rules[Rule.CONSUME] | ((needed & newer) - once - rules[Rule.UPLOAD_EVERY])
@@ -170,7 +171,7 @@ class Piece:
     @property
     def direct(self) -> bool:
         """Whether the host's bytes can be copied as they lie."""
-        return self.mirror.origin is not None and self.mask is None
+        return self.mirror.packed is None and self.mask is None
 
     def shaped(self, raw: NDArray[np.uint8]) -> NDArray[Any]:
         """The device's bytes, as elements that match `host`."""
@@ -183,35 +184,41 @@ def pieces(mirror: Mirror, wanted: ByteSet, spare: ByteSet | None = None) -> lis
     if not wanted:
         return []
     host = mirror.host()
-    if mirror.origin is None:
-        elements = wanted.holds(np.arange(0, mirror.nbytes, host.itemsize)) if wanted.nbytes < mirror.nbytes else None
-        return [Piece(mirror, 0, host, None if elements is None else elements.reshape(host.shape))]
-    if len(wanted) > MOST_COPIES:
-        low, high = wanted.hull.edges.tolist()
-        harmless = spare is not None and not (wanted.hull - wanted) & spare
-        return [Piece(mirror, low, host[low:high], None if harmless else wanted.mask())]
-    return [Piece(mirror, low, host[low:high]) for low, high in wanted.edges.reshape(-1, 2).tolist()]
+    if mirror.packed is None and len(wanted) <= MOST_COPIES:
+        return [Piece(mirror, low, host[low:high]) for low, high in wanted.edges.reshape(-1, 2).tolist()]
+    low, high = wanted.hull.edges.tolist() if mirror.packed is None else (0, mirror.nbytes)
+    extra = ByteSet.between(low, high) - wanted
+    exact = bool(extra if spare is None else extra & spare)
+    if mirror.packed is None:
+        return [Piece(mirror, low, host[low:high], wanted.mask() if exact else None)]
+    mask = wanted.holds(np.arange(0, high, host.itemsize)).reshape(host.shape) if exact else None
+    return [Piece(mirror, 0, host, mask)]
+
+
+def _roughly(view: View) -> ByteSet:
+    return ByteSet.of(view) if count_runs(view) <= _MOST_RUNS else ByteSet.between(*byte_range(view))
 
 
 def refuse_unwritten_reads(graph: Graph) -> None:
     """A temporary has no value until a task of this graph writes it."""
-    bytes_of = _bytes_cache()
-    written: dict[Scratch, ByteSet] = defaultdict(lambda: NOTHING)
+    bytes_of = _bytes_cache(_roughly)
+    written: dict[Scratch, Growing] = defaultdict(Growing)
     whole: set[Scratch] = set()
     for step, uses in graph.uses():
-        temps = [
-            (storage, use) for use in uses if isinstance(storage := use.view._storage, Scratch) and storage not in whole
-        ]
+        temps = [(s, use) for use in uses if isinstance(s := use.view._storage, Scratch) and s not in whole]
         for storage, use in temps:
             if use.usage.reads_first and use.view.size:
                 read = bytes_of(use.view)
-                if read - written[storage] if use.usage.reads_all_first else not read & written[storage]:
+                unwritten = written[storage].lacks(read)
+                every_byte = use.usage.reads_all_first and count_runs(use.view) <= _MOST_RUNS
+                if unwritten if every_byte else unwritten.nbytes == read.nbytes:
                     raise GraphError(
-                        f"task {step._name!r}: {use.name!r}, a temporary, is read before it is written. A hy.temp has no "
-                        "initial value and lasts for one execution of one graph: write it in an earlier task, or use hy.zeros"
+                        f"task {step._name!r}: {use.name!r}, a temporary, is read before it is written. A hy.temp has "
+                        "no initial value and lasts for one execution of one graph: write it in an earlier task, or "
+                        "use hy.zeros"
                     )
         for storage, use in temps:
             if use.usage.writes:
-                written[storage] |= bytes_of(use.view)
-                if written[storage].nbytes == storage.nbytes:
+                written[storage].add(bytes_of(use.view))
+                if use.view.nbytes == storage.nbytes:
                     whole.add(storage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -59,17 +60,23 @@ def _covers(access: ir.Access, swept: Mapping[ir.Expr, int]) -> bool:
 
 def usages(function: ir.Function) -> tuple[Usage, ...]:
     found = dict.fromkeys(function.parameters, Usage())
+    places: dict[ir.Buffer, set[tuple[ir.Expr, ...]]] = defaultdict(set)
+    for stmt in ir.walk(function.body):
+        if isinstance(stmt, ir.Access) and not isinstance(stmt, ir.Load):
+            places[stmt.buffer].add(stmt.indices)
     for stmt, swept in _certain(function.body, {}):
         if not isinstance(stmt, ir.Access) or stmt.buffer not in found:
             continue
         usage, whole = found[stmt.buffer], swept is not None and _covers(stmt, swept)
         if not isinstance(stmt, ir.Store):
             first = swept is not None and not usage.writes
+            # A write further down the loop may be what a later iteration reads.
+            unfed = places[stmt.buffer] <= {stmt.indices}
             usage = replace(
                 usage,
                 reads=True,
                 reads_first=usage.reads_first or first,
-                reads_all_first=usage.reads_all_first or (first and whole),
+                reads_all_first=usage.reads_all_first or (first and whole and unfed),
             )
         if not isinstance(stmt, ir.Load):
             usage = replace(

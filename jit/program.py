@@ -89,7 +89,7 @@ def generate(traced: Trace, name: str, target: Target, *, optimize: bool = True)
             lowered = launches.lower(split.split(body) if optimize else body, memory, optimize)
         else:
             lowered, name = host.lower(body, memory), "task"  # no profiler shows the name, so tasks can share a binary
-        entries = []
+        entries: list[Entry] = []
         for launch in lowered:
             body = nests.tidy_offsets(launch.body)
             body = simplify.prune(simplify.reuse_loads(body) if optimize and target == "cuda" else body)
@@ -100,5 +100,5 @@ def generate(traced: Trace, name: str, target: Target, *, optimize: bool = True)
                 arguments = tuple(k for k, buffer in enumerate(parameters) if buffer in touched)
                 entries.append(Entry(identifier(name) + suffix, replace(launch, body=body), arguments))
         printer = (CudaPrinter if target == "cuda" else CpuPrinter)(parameters, memory.offsets)
-        log, fault = (buffer and memory.offsets[buffer] for buffer in (memory.log, memory.fault))
+        log, fault = (memory.offsets[buffer] if buffer else None for buffer in (memory.log, memory.fault))
         return Program(printer.print(entries), tuple(entries), memory.size, tuple(memory.sites), log, fault)

@@ -198,7 +198,8 @@ class Printer(Expressions, abc.ABC):
         dtype, operand = stmt.buffer.type.dtype, ir.Var("operand", stmt.operand.dtype)
         old = ir.Var("old", dtype)
         new = self.text(updated(stmt.op, old, operand))
-        change = f"[]({TYPES[dtype]} {self.operand(old)}, {TYPES[operand.dtype]} {self.operand(operand)}) {{ return {new}; }}"
+        parameters = ", ".join(f"{TYPES[var.dtype]} {self.operand(var)}" for var in (old, operand))
+        change = f"[]({parameters}) {{ return {new}; }}"
         if kind(dtype) == "c" and stmt.op == "add":
             return f"hy_c_atomic_add({address}, {self.text(stmt.operand)})"
         return f"hy_{'locked' if kind(dtype) == 'c' else 'atomic'}({address}, {self.exact(stmt.operand)}, {change})"

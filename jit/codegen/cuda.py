@@ -30,8 +30,9 @@ class CudaPrinter(Printer):
     @contextlib.contextmanager
     def signature(self, entry: Entry) -> Iterator[None]:
         written = ir.touched(entry.launch.body)[1]
-        # With restrict, a compiler may carry a value across a barrier at which another thread changed it.
-        shared = written if ir.contains(entry.launch.body, ir.Barrier) else set()
+        # With restrict, a compiler may carry a value across a barrier or a lock at which another thread changed it.
+        shared = {stmt.buffer for stmt in ir.walk(entry.launch.body) if isinstance(stmt, ir.Atomic)}
+        shared = written if ir.contains(entry.launch.body, ir.Barrier) else shared
         pointers = [
             f"{'const ' * (buffer not in written)}{TYPES[buffer.type.dtype]}* "
             f"{'__restrict__ ' * (buffer not in shared)}{self.array(buffer)}"

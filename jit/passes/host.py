@@ -90,6 +90,9 @@ class _Lowering:
         return ir.If(wrong, (report, ir.Exit(self.stop)), span=check.span)
 
     def _chunks(self, loop: ir.Parallel) -> int:
+        inside = ir.defined([loop])
+        if any(isinstance(stmt, ir.Reduce) and stmt.totals[0] not in inside for stmt in ir.walk(loop.body)):
+            return 1  # workers would race on the totals of a loop further out
         local = sum(stmt.buffer.type.nbytes for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Allocate))
         longest = max(ir.bounds(extent)[1] for extent in loop.extents)
         return min(CHUNKS, longest, _cost((loop,)) // WORTH_A_THREAD, state.SPILL_BUDGET // max(local, 1))

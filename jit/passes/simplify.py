@@ -49,8 +49,8 @@ def prune(body: ir.Body) -> ir.Body:
         for block in ir.blocks(stmt):
             for inner in block:
                 parents[inner].append(stmt)
-        if isinstance(stmt, (ir.Assign, ir.Load, ir.Reduce)):
-            for var in stmt.totals if isinstance(stmt, ir.Reduce) else ir.results(stmt):
+        if isinstance(stmt, (ir.Assign, ir.Load, ir.Reduce, ir.Parallel)):
+            for var in stmt.totals if isinstance(stmt, (ir.Reduce, ir.Parallel)) else ir.results(stmt):
                 sources[var].append(stmt)
         elif not stmt.BLOCKS:
             pending.append(stmt)
@@ -69,7 +69,7 @@ def prune(body: ir.Body) -> ir.Body:
         for stmt in block:
             if isinstance(stmt, ir.If) and isinstance(stmt.condition, ir.Const):
                 yield from keep(stmt.then if stmt.condition.value else stmt.otherwise)
-            elif stmt in needed or (isinstance(stmt, ir.Parallel) and live.intersection(stmt.totals)):
+            elif stmt in needed:
                 if isinstance(stmt, ir.Parallel):
                     stmt = replace(stmt, reductions=tuple(r for r in stmt.reductions if live.intersection(r[1])))
                 yield ir.map_blocks(stmt, keep)
@@ -103,15 +103,13 @@ def _reuse(body: ir.Body, known: _Known, changing: set[ir.Var]) -> ir.Body:
             if isinstance(stmt, ir.Store):
                 _forget(known, stmt.buffer, start, len(values))
             if changing.isdisjoint(ir.variables(*stmt.indices, *values)):
-                known |= {key: (place, value, False) for key, place, value in zip(keys, places, values, strict=True)}
-        elif isinstance(stmt, ir.Barrier):
-            known |= {key: (place, value, True) for key, (place, value, _) in known.items()}
+                known.update((key, (at, value, False)) for key, at, value in zip(keys, places, values, strict=True))
         elif stmt.BLOCKS or isinstance(stmt, ir.Atomic):
             for buffer in ir.touched([stmt])[1]:
                 _forget(known, buffer)
             stmt = ir.map_blocks(stmt, lambda block: _reuse(block, dict(known), changing))
-            if ir.contains([stmt], ir.Barrier):
-                known |= {key: (place, value, True) for key, (place, value, _) in known.items()}
+        if ir.contains([stmt], ir.Barrier):
+            known.update({key: (place, value, True) for key, (place, value, _) in known.items()})
         out.append(stmt)
     return tuple(out)
 

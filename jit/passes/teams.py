@@ -7,6 +7,7 @@ receive the totals. A barrier separates any two steps that touch the same array,
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -14,10 +15,10 @@ from hybrid.jit import ir, ops
 from hybrid.jit.passes import shapes, state
 from hybrid.jit.passes.distribute import ALONE, Team, distribute, item_count, strided
 from hybrid.jit.passes.shapes import WARP, Work, ceil_div
-from hybrid.jit.types import BOOL, I64, U32, ArrayType
+from hybrid.jit.types import BOOL, F32, F64, I64, U32, ArrayType, kind
 
-SHARED_BUDGET = 32 << 10
-"""For local arrays. The rest of the 48 KB that needs no opt-in is for reductions."""
+SHARED_BUDGET = {"locals": 32 << 10, "totals": 16 << 10}
+"""Together, the 48 KB that needs no opt-in. What does not fit goes to main memory."""
 LARGEST_PRIVATE = 2 << 10
 
 
@@ -47,7 +48,8 @@ class Lowering:
         self.thread: ir.Expr = ops.index(0)
         self.resident = False
         self._header: list[ir.Stmt] = []
-        self._shared_bytes = 0
+        self._shared_left = dict(SHARED_BUDGET)
+        self._most_busy = shapes.MOST_BLOCKS
         self._most_blocks = shapes.MOST_BLOCKS
         self._gate: ir.Buffer | None = None
 
@@ -72,16 +74,23 @@ class Lowering:
 
     def single_loop(self, loop: ir.Parallel, after: ir.Body) -> list[ir.Stmt]:
         """A launch of one loop. One thread runs `after`; if the loop reduces, once all the others are done."""
-        rows = ir.bounds(item_count(loop, 1))[1]
         size = shapes.team_size(loop, self.optimize)
         work = Work.of(loop, self.optimize)
         if size > WARP:
-            self._set_threads(size)
+            threads = size
         elif loop.reductions:
-            self._set_threads(max(min(shapes.power_of_two(work.items * size), shapes.BLOCK), WARP))
+            threads = max(min(shapes.power_of_two(work.items * size), shapes.BLOCK), WARP)
         else:
-            self._set_threads(shapes.block_size(work.items * size, 128 if size > 1 else shapes.BLOCK))
-        self._most_blocks = self._block_limit(loop, size, rows)
+            threads = shapes.block_size(work.items * size, 128 if size > 1 else shapes.BLOCK)
+        while threads > max(size, WARP) and _spilled(loop, size, threads) > state.SPILL_BUDGET:
+            threads //= 2
+        self._set_threads(threads)
+        exact = all(isinstance(extent, ir.Const) for extent in loop.extents)
+        self._most_blocks = min(
+            shapes.MOST_BLOCKS if exact and not loop.reductions else shapes.LOOPING_BLOCKS,
+            ceil_div(max(ir.bounds(item_count(loop, 1))[1], 1), threads // size),
+            self._spill_limit(loop, size),
+        )
         loop, width, unroll, wanted = self._plan(loop, size)
         grid = self._grid(min(wanted, self._most_blocks))
         out = [*state.reset(loop), *self._spread(loop, grid, size, width, unroll)]
@@ -91,7 +100,8 @@ class Lowering:
         out += self._all_reduce(loop, block)
         finale: list[ir.Stmt] = [ir.If(block.leader, after)]
         if self.blocks == 1:
-            return out + finale
+            # A shuffle does not order memory, so one warp's reduction is not a barrier.
+            return [*out, *([self._barrier(block)] if self.threads == WARP else []), *finale]
         publish, collect = self._exchange(loop, grid)
         last = ir.Var("last", BOOL)
         ticket = ir.Barrier("last_block", (last,), buffer=self.memory.reserve("ticket", U32, 1))
@@ -105,32 +115,24 @@ class Lowering:
         for loop in shapes.inner_loops(body):
             size = self._resident_team(loop)
             wanted = max(wanted, ceil_div(Work.of(loop, self.optimize).items * size, self.threads))
-            self._most_blocks = min(self._most_blocks, self._block_limit(loop, size, shapes.MOST_BLOCKS))
-        grid = self._grid(min(wanted, self._most_blocks) if wanted > 4 else 1)
+            self._most_blocks = min(self._most_blocks, self._spill_limit(loop, size))
+        self._most_blocks = min(wanted, self._most_blocks) if wanted > 4 else 1
+        grid = self._grid(self._most_blocks)
         return [*self.serial(body, grid, Hazards()), ir.If(grid.leader, after)]
 
     def _resident_team(self, loop: ir.Parallel) -> int:
         size = shapes.team_size(loop, self.optimize)
         return self.threads if size > 2 * WARP else min(size, WARP)
 
-    def _block_limit(self, loop: ir.Parallel, size: int, rows: int) -> int:
-        """Fewer blocks where each needs a slot for its totals, or main memory for its local arrays."""
-        exact = all(isinstance(extent, ir.Const) for extent in loop.extents)
-        most = shapes.MOST_BLOCKS if exact and not loop.reductions else shapes.LOOPING_BLOCKS
-        sizes = [s.buffer.type.nbytes for s in ir.walk(loop.body) if isinstance(s, ir.Allocate)]
-        teams = self.threads // size
-        if sum(sizes) * teams > (SHARED_BUDGET if size > 1 else LARGEST_PRIVATE * teams) or any(
-            s.buffer.type.nbytes > LARGEST_PRIVATE
-            for inner in shapes.inner_loops(loop.body)
-            for s in ir.walk(inner.body)
-            if isinstance(s, ir.Allocate)
-        ):
-            most = min(most, shapes.LOOPING_BLOCKS, max(state.SPILL_BUDGET // (sum(sizes) * teams), 1))
-        return max(min(most, ceil_div(rows, teams)), 1)
+    def _spill_limit(self, loop: ir.Parallel, size: int) -> int:
+        """Fewer blocks where each needs main memory for its local arrays."""
+        spilled = _spilled(loop, size, self.threads)
+        return max(min(state.SPILL_BUDGET // spilled, shapes.LOOPING_BLOCKS), 1) if spilled else shapes.MOST_BLOCKS
 
     def _plan(self, loop: ir.Parallel, size: int) -> tuple[ir.Parallel, int, int, int]:
         """The loop with its body lowered for teams of `size`; its width, its unrolling and the blocks that it fills."""
         team = ALONE
+        self._most_busy = max(ir.bounds(item_count(loop, 1))[1], 1) * size
         if size > 1:
             lane = self.thread if size == self.threads else self._named("lane", ops.modulo(self.thread, size))
             team = Team("block" if size > WARP else "warp", lane, size)
@@ -210,14 +212,19 @@ class Lowering:
         count, dtype = state.padded(local), local.type.dtype
         if not nested:
             return state.Home(self.memory.reserve(local.name, dtype, count), ops.index(0), shared=True)
-        teams, number = self.threads // team.size, ops.divide(self.thread, team.size)
         if team is ALONE and local.type.nbytes <= LARGEST_PRIVATE:
             return state.Home(ir.Buffer(local.name, ArrayType.dense(dtype, (count,)), "private"), ops.index(0), False)
-        if team is not ALONE and self._shared_bytes + teams * count * dtype.itemsize <= SHARED_BUDGET + 1024:
-            self._shared_bytes += teams * count * dtype.itemsize
+        return self._copies(local, team, "locals", self._most_busy // team.size)
+
+    def _copies(self, local: ir.Buffer, team: Team, purpose: str, most: int) -> state.Home:
+        """A copy of `local` for each team, of which only the first `most` in the grid have work."""
+        count, dtype = state.padded(local), local.type.dtype
+        teams, number = self.threads // team.size, ops.divide(self.thread, team.size)
+        if team is not ALONE and teams * count * dtype.itemsize <= self._shared_left[purpose]:
+            self._shared_left[purpose] -= teams * count * dtype.itemsize
             buffer = ir.Buffer(local.name, ArrayType.dense(dtype, (teams * count,)), "shared")
         else:
-            buffer = self.memory.reserve(local.name, dtype, self._most_blocks * teams * count)
+            buffer = self.memory.reserve(local.name, dtype, min(self._most_blocks * teams, most) * count)
             number = ops.add(ops.multiply(self._coordinate("block", 0, self._most_blocks - 1), teams), number)
         return state.Home(buffer, ops.multiply(number, count), shared=team is not ALONE)
 
@@ -241,7 +248,12 @@ class Lowering:
         out: list[ir.Stmt] = []
         mask = self._mask(team)
         for op, totals in loop.reductions:
+            dtype = totals[0].dtype if len(totals) == 1 else None
+            real_sum = op == "add" and dtype in (F32, F64)
             for distance in (lanes >> k for k in range(1, lanes.bit_length())):
+                if real_sum:
+                    out.append(ir.Intrinsic("shuffle_add", totals, (mask, totals[0], ops.index(distance))))
+                    continue
                 others = tuple(total.fresh() for total in totals)
                 out += [
                     ir.Intrinsic("shuffle_xor", (other,), (mask, total, ops.index(distance)))
@@ -249,7 +261,8 @@ class Lowering:
                 ]
                 out.append(ir.Reduce(op, totals, others))
             # Otherwise the order of the operands can show, in a zero's sign or a fused product.
-            if lanes > 1 and not (op in ("add", "fmin", "fmax") and len(totals) == 1):
+            symmetric = real_sum or (dtype is not None and (op in ("fmin", "fmax") or kind(dtype) in "biu"))
+            if lanes > 1 and not symmetric:
                 out += [ir.Intrinsic("shuffle_first", (t,), (mask, t, ops.index(lanes))) for t in totals]
         return out
 
@@ -259,7 +272,8 @@ class Lowering:
         out = self._butterfly(loop, team, min(team.size, WARP))
         if team.size > WARP:
             warps = team.size // WARP
-            slots = {t: ir.Buffer(t.name, ArrayType.dense(t.dtype, (warps,)), "shared") for t in loop.totals}
+            slots = {t: ir.Buffer(t.name, ArrayType.dense(t.dtype, (warps,)), "local") for t in loop.totals}
+            self.homes |= {slot: self._copies(slot, team, "totals", self._most_blocks) for slot in slots.values()}
             out += [
                 ir.If(
                     ops.equal(ops.modulo(team.lane, WARP), 0),
@@ -286,17 +300,30 @@ class Lowering:
         return publish, [*state.reset(loop), *gather, *self._all_reduce(loop, block)]
 
 
+def _spilled(loop: ir.Parallel, size: int, threads: int) -> int:
+    """The bytes of main memory that a block needs for the loop's local arrays, with teams of `size`."""
+
+    def sizes(body: ir.Body) -> dict[ir.Buffer, int]:
+        found = (stmt.buffer for stmt in ir.walk(body) if isinstance(stmt, ir.Allocate))
+        return {local: state.padded(local) * local.type.dtype.itemsize for local in found}
+
+    own = sizes(tuple(shapes.inner_loops(loop.body)) if size > 1 else loop.body)
+    common = sum(nbytes for local, nbytes in sizes(loop.body).items() if local not in own) * (threads // size)
+    large = sum(nbytes for nbytes in own.values() if nbytes > LARGEST_PRIVATE)
+    return large * threads + (common if common > SHARED_BUDGET["locals"] else 0)
+
+
 def count_uses(body: ir.Body | list[ir.Stmt]) -> Counter[ir.Var]:
     return Counter(var for stmt in ir.walk(body) for var in ir.variables(*ir.operands(stmt)))
 
 
 def _settle_barriers(body: ir.Body, repeated: bool = False) -> ir.Body:
     """A reduction's shared slots need a second barrier only where the same code can write them again."""
-    out = []
+    out: list[ir.Stmt] = []
     for stmt in body:
         if isinstance(stmt, ir.Barrier) and stmt.name == "sync_block_if_repeated":
             out += [ir.Barrier("sync_block")] if repeated else []
         else:
             again = repeated or isinstance(stmt, (ir.For, ir.Loop))
-            out.append(ir.map_blocks(stmt, lambda block, again=again: _settle_barriers(block, again)))  # type: ignore[misc]
+            out.append(ir.map_blocks(stmt, functools.partial(_settle_barriers, repeated=again)))
     return tuple(out)

@@ -62,6 +62,13 @@ template <class T> HY_INLINE T hy_shuffle_xor(u32 mask, T value, int distance) {
     return hy_by_words(value, [=](u32 word) { return __shfl_xor_sync(mask, word, distance); });
 }
 
+// A plain sum could fuse with a product before it, and then the two lanes would disagree in the last bit.
+template <class T> HY_INLINE T hy_shuffle_add(u32 mask, T value, int distance) {
+    const T other = hy_shuffle_xor(mask, value, distance);
+    if constexpr (sizeof(T) == 4) return __fadd_rn(value, other);
+    else return __dadd_rn(value, other);
+}
+
 template <class T> HY_INLINE T hy_shuffle_first(u32 mask, T value, int lanes) {
     return hy_by_words(value, [=](u32 word) { return __shfl_sync(mask, word, 0, lanes); });
 }

@@ -274,8 +274,8 @@ def _settings(path: Path) -> dict[str, Any]:
 
 def load_config(folder: Path) -> Config:
     path = _existing(folder, "config.json")
-    settings = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False} | _settings(path)
-    supported = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+    defaults: dict[str, Any] = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+    settings, supported = defaults | _settings(path), {"model_type": "bert"} | defaults
     for key, value in supported.items():
         if settings.get(key) != value:
             raise ModelError(f"{path} has {key}={settings.get(key)!r}, and this encoder implements only {value!r}")

@@ -43,6 +43,8 @@ class ByteSet:
         """The union of runs in any order, which may touch or overlap."""
         if not starts.size:
             return NOTHING
+        if (starts[1:] > ends[:-1]).all():
+            return ByteSet(np.stack([starts, ends], axis=1).ravel())
         order = np.argsort(starts, kind="stable")
         starts, ends = starts[order], np.maximum.accumulate(ends[order])
         gaps = starts[1:] > ends[:-1]
@@ -64,11 +66,19 @@ class ByteSet:
         parts = list(dict.fromkeys(filter(None, sets)))
         if len(parts) < 2:
             return parts[0] if parts else NOTHING
+        widest = max(parts, key=lambda part: (part.edges[-1] - part.edges[0], -len(part)))
+        if all(map(widest._plainly_holds, parts)):
+            return widest
         edges = np.concatenate([part.edges for part in parts])
         return ByteSet.runs(edges[::2], edges[1::2])
 
     def holds(self, offsets: _Edges) -> NDArray[np.bool_]:
         return np.searchsorted(self.edges, offsets, side="right") % 2 == 1
+
+    def _plainly_holds(self, other: ByteSet) -> bool:
+        """Whether `other` is this set or lies in one run of it: the usual cases, which need no pass over either."""
+        first, last = self.edges.searchsorted((other.edges[0], other.edges[-1] - 1), side="right")
+        return self is other or bool(first == last and first % 2)
 
     def _near(self, other: ByteSet) -> _Edges:
         """The edges of `other` that fall inside this set. It costs little more when `other` is far larger."""
@@ -77,6 +87,10 @@ class ByteSet:
         return other.edges[np.repeat(last - np.cumsum(counts), counts) + np.arange(counts.sum())]
 
     def _part(self, other: ByteSet, *, shared: bool) -> ByteSet:
+        if other._plainly_holds(self):
+            return self if shared else NOTHING
+        if shared and self._plainly_holds(other):
+            return other
         points = np.sort(np.concatenate([self.edges, self._near(other)]), kind="stable")
         inside = self.holds(points) & (other.holds(points) == shared)
         return ByteSet(points[inside != np.append(False, inside[:-1])])

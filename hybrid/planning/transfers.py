@@ -187,8 +187,7 @@ def pieces(mirror: Mirror, wanted: ByteSet, spare: ByteSet | None = None) -> lis
     if mirror.packed is None and len(wanted) <= MOST_COPIES:
         return [Piece(mirror, low, host[low:high]) for low, high in wanted.edges.reshape(-1, 2).tolist()]
     low, high = wanted.hull.edges.tolist() if mirror.packed is None else (0, mirror.nbytes)
-    extra = ByteSet.between(low, high) - wanted
-    exact = bool(extra if spare is None else extra & spare)
+    exact = wanted.nbytes < high - low if spare is None else bool((ByteSet.between(low, high) & spare) - wanted)
     if mirror.packed is None:
         return [Piece(mirror, low, host[low:high], wanted.mask() if exact else None)]
     mask = wanted.holds(np.arange(0, high, host.itemsize)).reshape(host.shape) if exact else None

@@ -16,8 +16,8 @@ WARP = 32
 BLOCK = 256
 FULL = 128 * 1024
 """Threads that keep a large GPU busy."""
-LOOPING_BLOCKS = 1024
-"""The grid of a loop whose threads each take many iterations: about one resident wave."""
+LOOPING_BLOCKS = 2048
+"""The grid of a loop whose threads each take many iterations: two waves or so, which even out the finish."""
 RESIDENT_BLOCKS = 256
 MOST_BLOCKS = 2**31 - 1
 MOST_STATEMENTS = 640

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import gc
 from collections.abc import Iterator, Sequence
@@ -41,8 +42,9 @@ def capture(stream: Any, commands: Sequence[Command], resources: contextlib.Exit
     graph = check(ended)
     nodes = check(cu.cuGraphGetNodes(graph, counts[-1]))[0] if counts[-1] else []
     allocating = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEM_ALLOC, cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEM_FREE
-    for command, first, last in zip(commands, counts, counts[1:], strict=False):
-        if command.provider and any(check(cu.cuGraphNodeGetType(node)) in allocating for node in nodes[first:last]):
+    for position, node in enumerate(nodes):  # the driver lists them in the order in which they were made
+        if check(cu.cuGraphNodeGetType(node)) in allocating:
+            command = commands[bisect.bisect_right(counts, position) - 1]
             _refuse(command, "recorded an allocation. It must ask for workspace_bytes or state_bytes instead")
     executable = check(cu.cuGraphInstantiate(graph, 0))
     resources.callback(cu.cuGraphExecDestroy, executable)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -30,6 +31,14 @@ def _devices() -> tuple[CudaDevice, ...]:
     if not count:
         raise Unavailable("the NVIDIA driver finds no GPU")
     return tuple(map(CudaDevice, range(count)))
+
+
+def _attempt(free: Action) -> None:
+    """A release runs inside whichever call comes next, which is not the one to blame if it fails."""
+    try:
+        free()
+    except Exception:
+        logging.getLogger("hybrid").exception("releasing a plan's resources failed")
 
 
 class Stream:
@@ -124,7 +133,7 @@ class CudaDevice(Device):
                 try:
                     with self.current():
                         while self._deferred:
-                            self._deferred.popleft()()
+                            _attempt(self._deferred.popleft())
                 finally:
                     self._depth -= 1
             finally:

@@ -76,7 +76,9 @@ def read(capsule: object) -> Layout:
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
         raise GraphError(f"this array's dtype is not supported. Use one of {SUPPORTED}")
-    strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    # CuPy divides a negative stride as if it were unsigned, which wrapping to 64 bits undoes.
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else None
+    strides = None if steps is None else tuple(ctypes.c_int64(step * dtype.itemsize).value for step in steps)
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     return Layout((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, not read_only)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from hybrid.jit import ir
+from hybrid.jit import ir, ops
 from hybrid.jit.codegen.cfamily import Entry, Printer
 from hybrid.jit.codegen.numbers import TYPES
 from hybrid.jit.types import F32, F64, I64, is_integer
@@ -18,6 +18,15 @@ _INTEGER_ATOMICS = {
     **dict.fromkeys(("fmin", "minimum"), "Min"),
     **dict.fromkeys(("fmax", "maximum"), "Max"),
 }
+
+
+def _negated(op: ir.Op) -> ir.Expr | None:
+    """What `op` is the negation of, however it is written."""
+    if op.name == "negative" or (op.name == "subtract" and op.args[0] == ops.constant(0, op.dtype)):
+        return op.args[-1]
+    if op.name == "multiply" and (minus_one := ops.constant(-1, op.dtype)) in op.args:
+        return op.args[op.args[0] == minus_one]
+    return None
 
 
 class CudaPrinter(Printer):
@@ -50,6 +59,16 @@ class CudaPrinter(Printer):
         if dtype == I64 and stmt.op == "add":
             return f"atomicAdd(reinterpret_cast<u64*>({address}), u64({self.exact(stmt.operand)}))"
         return f"atomic{native[stmt.op]}({address}, {self.exact(stmt.operand)})"
+
+    def operand(self, expr: ir.Expr) -> str:
+        """Integer negations and extrema go through `hy_opaque`, which says why."""
+        if not isinstance(expr, ir.Op) or not is_integer(expr.dtype) or self.type(expr) in ("i64", "u64"):
+            return super().operand(expr)
+        if negated := _negated(expr):
+            return f"{self.type(expr)}(hy_opaque(0u - u32({self.text(negated)})))"
+        if expr.name in ("absolute", "min", "max", "minimum", "maximum", "fmin", "fmax"):
+            return f"{self.type(expr)}(hy_opaque({super().operand(expr)}))"
+        return super().operand(expr)
 
     def real(self, op: ir.Op) -> str:
         exponent = op.args[-1]

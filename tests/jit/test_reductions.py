@@ -273,3 +273,26 @@ def test_large_rows_and_columns(where, shape):
     run_each(where, row_sums, cases, times=3)
     for view, out in cases:
         assert_same(out, 3 * view.sum(axis=1))
+
+
+def test_extrema_of_negated_integers(where):
+    """NVIDIA's assembler miscompiles these for Hopper, unless the generated code keeps it from fusing them."""
+
+    def kernel(x, out):
+        for i in hy.parallel(len(x)):
+            a, b, c, d = x[i]
+            out[i, 0] = min(-a, -b, -c, -d)
+            out[i, 1] = max(0 - a, b * -1, abs(c), d)
+            low = -a
+            for value in (-b, -c, -d):
+                if value < low:
+                    low = value
+            out[i, 2] = low
+            out[i, 3] = max(max(a, -a), b)
+
+    def values(dtype):
+        x = np.random.default_rng(0).integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (64, 4), dtype)
+        np.fill_diagonal(x, np.iinfo(dtype).min)
+        return x
+
+    agree_on_each(where, kernel, [(values(t), np.zeros((64, 4), np.int64)) for t in (np.int8, np.int16, np.int32)])

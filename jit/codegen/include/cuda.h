@@ -8,6 +8,15 @@ HY_INLINE int hy_blocks() { return gridDim.x; }
 
 HY_INLINE int hy_popcount(u64 x) { return __popcll(x); }
 
+// An identity that the assembler cannot see through. From sm_90 on, ptxas (12.8 to 13.3 at least) fuses two integer
+// min or max instructions into one and drops the negation of an operand. It also lets -int16(-32768) become 32768.
+HY_INLINE u32 hy_opaque(u32 x) {
+#ifdef __CUDACC__
+    asm("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(x));
+#endif
+    return x;
+}
+
 HY_INLINE float hy_from_f16(hy_f16 x) {
     float y;
     asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));

@@ -121,13 +121,17 @@ def _hand_over(source: Any) -> int:
 
 
 def _torch(index: int) -> Callable[[], int | None]:
+    ask: Callable[[int], int] | None = None
+
     def current() -> int | None:
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.cuda.is_initialized():
-            return None
-        # The public call builds a Stream object, which takes longer than a small kernel.
-        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        return (raw(index) if raw else torch.cuda.current_stream(index).cuda_stream) or LEGACY_STREAM
+        nonlocal ask
+        if ask is None:
+            torch = sys.modules.get("torch")
+            if torch is None or not torch.cuda.is_initialized():
+                return None
+            # The public call builds a Stream object, which takes longer than a small kernel.
+            ask = getattr(torch._C, "_cuda_getCurrentRawStream", lambda k: torch.cuda.current_stream(k).cuda_stream)
+        return ask(index) or LEGACY_STREAM
 
     return current
 

@@ -24,13 +24,12 @@ def relu(y: Any) -> None:
 
 def _in_use(device: hy.Device) -> tuple[int, int]:
     gc.collect()
-    host = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    if device.kind != "cuda":
-        return host, 0
-    from cuda.bindings import runtime
+    free = total = 0
+    if device.kind == "cuda":
+        from cuda.bindings import runtime
 
-    _, free, total = runtime.cudaMemGetInfo()
-    return host, total - free
+        _, free, total = runtime.cudaMemGetInfo()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE, total - free
 
 
 def _growth(what: str, device: hy.Device, call: Call, count: int) -> Result:

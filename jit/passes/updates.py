@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 from hybrid.jit import ir, ops, reductions
 from hybrid.jit.errors import CompileError
 from hybrid.jit.linear import Linear
-from hybrid.jit.types import F32, F64, is_integer, kind, limits, within
+from hybrid.jit.types import BOOL, F32, F64, is_integer, kind, limits, within
 
 
 def resolve(body: ir.Body) -> ir.Body:
@@ -105,11 +106,6 @@ def _reducible(loop: ir.Parallel) -> Iterator[list[ir.Update]]:
             and len({(update.op, update.operand.dtype) for update in updates}) == 1
             # An integer that takes floats is truncated at each step, so its updates do not combine.
             and (kind(dtype) in "fc" or ir.is_integral(updates[0].operand))
-            and all(
-                within(ir.bounds(index), (0, extent - 1))
-                for update in updates
-                for index, extent in zip(update.indices, buffer.type.shape, strict=True)
-            )
         ):
             yield updates
 
@@ -137,37 +133,52 @@ def _part(loop: ir.Parallel, axes: Sequence[int]) -> ir.Parallel:
 def _hoist(loop: ir.Parallel) -> list[ir.Stmt]:
     """The loop, with updates of a fixed element as reductions, and then one update for each."""
     inside = ir.defined([loop])
-    totals: dict[Hashable, tuple[ir.Update, ir.Var]] = {}
-    contributions: dict[ir.Stmt, ir.Stmt] = {}
+    elements: dict[Hashable, list[ir.Update]] = defaultdict(list)
     for updates in _reducible(loop):
-        if any(var in inside for update in updates for var in ir.variables(*update.indices)):
-            continue
+        if not any(var in inside for update in updates for var in ir.variables(*update.indices)):
+            for update in updates:
+                elements[update.buffer, tuple(Linear.of(index).key for index in update.indices)].append(update)
+    contributions: dict[ir.Stmt, list[ir.Stmt]] = {}
+    added: list[tuple[str, tuple[ir.Var, ...]]] = []
+    after: list[ir.Stmt] = []
+    for updates in elements.values():
+        first = updates[0]
+        total = ir.Var("total", reductions.accumulator(first.operand.dtype))
+        added.append((first.op, (total,)))
+        # If no update ran, the element may be out of range, or another iteration's to write.
+        ran = functools.reduce(ops.both, (ops.less(0, extent) for extent in loop.extents))
+        marks = []
+        if not any(update in loop.body for update in updates):
+            ran = flag = ir.Var("updated", BOOL)
+            added.append(("bitwise_or", (flag,)))
+            marks.append(ir.Reduce("bitwise_or", (flag,), (ops.TRUE,)))
         for update in updates:
-            key = update.buffer, tuple(Linear.of(index).key for index in update.indices)
-            _, total = totals.setdefault(key, (update, ir.Var("total", reductions.accumulator(update.operand.dtype))))
             value = ops.cast(update.operand, total.dtype)
-            contributions[update] = ir.Reduce(update.op, (total,), (value,), span=update.span)
-    body = ir.transform(loop.body, lambda stmt: [contributions.get(stmt, stmt)])
-    added = tuple((update.op, (total,)) for update, total in totals.values())
-    after = [replace(u, operand=total, value=updated(u.op, u.old, total)) for u, total in totals.values()]
-    return [replace(loop, body=body, reductions=loop.reductions + added), *after]
+            contributions[update] = [ir.Reduce(update.op, (total,), (value,), span=update.span), *marks]
+        merged = replace(first, operand=total, value=updated(first.op, first.old, total))
+        after.append(merged if ran == ops.TRUE else ir.If(ran, (merged,), span=first.span))
+    body = ir.transform(loop.body, lambda stmt: contributions.get(stmt, [stmt]))
+    return [replace(loop, body=body, reductions=(*loop.reductions, *added)), *after]
 
 
 def _refuse_races(loop: ir.Parallel) -> None:
-    """Every iteration rewriting one element from its old value, other than as a reduction, cannot be right."""
-    inside = ir.defined([loop])
+    """Several iterations rewriting one element from its old value, other than as a reduction, cannot be right."""
+    in_body = ir.defined(loop.body)
     own = {stmt.buffer for stmt in loop.body if isinstance(stmt, ir.Allocate)}
-    loaded = {stmt.targets[0]: stmt for stmt in loop.body if isinstance(stmt, ir.Load)}
-    for stmt in loop.body if any(ir.bounds(extent)[0] > 1 for extent in loop.extents) else ():
-        if (
-            isinstance(stmt, ir.Store)
-            and stmt.buffer not in own
-            and inside.keys().isdisjoint(ir.variables(*stmt.indices))
-        ):
-            sources = [loaded[var] for var in ir.variables(*stmt.values) if var in loaded]
-            if any(load.buffer is stmt.buffer and load.indices == stmt.indices for load in sources):
+    repeating = {index for index, extent in zip(loop.indices, loop.extents, strict=True) if ir.bounds(extent)[0] > 1}
+    sources: dict[ir.Var, set[ir.Load]] = defaultdict(set)
+    for stmt in loop.body:
+        loads = {load for var in ir.variables(*ir.operands(stmt)) for load in sources[var]}
+        if isinstance(stmt, ir.Load):
+            sources[stmt.targets[0]] = {stmt}
+        elif isinstance(stmt, ir.Assign):
+            sources[stmt.target] = loads
+        elif isinstance(stmt, ir.Store) and stmt.buffer not in own:
+            place = set(ir.variables(*stmt.indices))
+            same = [load for load in loads if load.buffer is stmt.buffer and load.indices == stmt.indices]
+            if repeating - place and place.isdisjoint(in_body) and any(old.targets != stmt.values for old in same):
                 raise CompileError(
-                    f"every iteration of the parallel loop rewrites this element of {stmt.buffer.name!r} from its old "
-                    "value, so they would race. Update it with one of + - * min max & | ^, or use a plain `for`",
+                    f"several iterations of the parallel loop rewrite this element of {stmt.buffer.name!r} from its "
+                    "old value, so they would race. Update it with one of + - * min max & | ^, or use a plain `for`",
                     stmt.span,
                 )

@@ -110,6 +110,16 @@ def test_distinct_elements_need_no_atomics():
     assert not re.search(ATOMIC, source.ptx)
 
 
+def test_a_fixed_element_is_a_reduction():
+    def kernel(x, at, out):
+        k = at[0]
+        for i in hy.parallel(len(x)):
+            if x[i] > 0:
+                out[k] += x[i]
+
+    assert "atomicAdd" not in hy.compile(kernel, temp(N * N), temp(1, dtype=np.int32), temp(8)).source
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32, np.float64])
 def test_a_histogram_uses_the_hardware_addition(dtype):
     def kernel(keys, bins):

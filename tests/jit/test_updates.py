@@ -119,6 +119,20 @@ def test_an_update_that_never_runs_may_be_out_of_range(where):
     agree(kernel, whole(100), np.array([2**40]), whole(4), device=where)
 
 
+def test_an_update_that_never_runs_leaves_the_element_to_others(where):
+    def kernel(x, counts, a, b):
+        for i in hy.parallel(len(a)):
+            for j in hy.parallel(len(x)):
+                if i % 2 == 0:
+                    a[i] += x[j]
+            for j in hy.parallel(counts[i]):
+                b[i] += x[j]
+            if i % 2 == 0:
+                a[i + 1] = b[i + 1] = 7
+
+    agree(kernel, whole(100), np.array([100, 0, 3, 0, 40, -1]), whole(6), whole(6), device=where)
+
+
 def test_updates_at_two_levels_of_a_nest(where):
     def kernel(x, rows, columns, out):
         for i in hy.parallel(x.shape[0]):
@@ -215,8 +229,14 @@ def test_a_rewrite_that_is_no_reduction_is_refused(where):
         for i in hy.parallel(len(x)):
             out[0] = out[0] * 2 + x[i]
 
-    with pytest.raises(hy.CompileError, match="would race"):
-        run(kernel, whole(9), whole(1), device=where)
+    def in_steps(x, out):
+        for i, j in hy.parallel(len(out), len(x)):
+            doubled = out[i] * 2
+            out[i] = doubled + x[j]
+
+    for function in kernel, in_steps:
+        with pytest.raises(hy.CompileError, match="would race"):
+            run(function, whole(9), whole(4), device=where)
 
 
 @pytest.mark.gpu

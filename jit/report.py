@@ -6,7 +6,7 @@ it goes to `sys.stdout`, where a notebook shows it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from hybrid.jit.types import DType
 SLOT = 16
 """Bytes for each logged value. The log's first slot counts the slots asked for."""
 PRINT_SLOTS = 1 << 16
+CONVERSIONS: dict[str, Callable[[Any], Any]] = {"": lambda value: value, "s": str, "r": repr, "a": ascii}
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,9 @@ class Field:
 
     def render(self, raw: bytes) -> str:
         value: Any = np.frombuffer(raw, self.dtype, 1)[0]
-        value = value.item() if self.weak else value
-        if self.conversion:
-            value = repr(value) if self.conversion in "ra" else str(value)
-        elif self.spec and not self.weak:
-            value = value.item()  # ml_dtypes' scalars take no numeric format
-        return format(value, self.spec)
+        if self.weak or (self.spec and not self.conversion):  # not every ml_dtypes has numeric formats
+            value = value.item()
+        return format(CONVERSIONS[self.conversion](value), self.spec)
 
 
 @dataclass(frozen=True, eq=False)

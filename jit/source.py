@@ -1,10 +1,13 @@
 """Finds the syntax tree of a live Python function."""
 
 from __future__ import annotations
+import __future__
 
 import ast
+import bisect
 import dis
 import functools
+import inspect
 import linecache
 import sys
 import warnings
@@ -12,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 
-from hybrid.jit.errors import CompileError
+from hybrid.jit.errors import CompileError, Span
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,29 @@ class Source:
     lines: tuple[str, ...]
     node: ast.FunctionDef | ast.Lambda
 
+    @property
+    def name(self) -> str:
+        return self.node.name if isinstance(self.node, ast.FunctionDef) else "<lambda>"
+
+    def span(self, node: ast.expr | ast.stmt, caller: Span | None = None) -> Span:
+        text = self.lines[node.lineno - 1]
+        start, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
+        if not text.isascii():  # the syntax tree counts bytes
+            start, end = (len(text.encode()[:at].decode(errors="ignore")) for at in (start, end))
+        end = len(text.rstrip()) if end is None else end
+        return Span(self.file, node.lineno, start, end, text, self.name, caller)
+
 
 def find(function: FunctionType) -> Source:
     code = function.__code__
-    return _find(code, code.co_filename, _text(code.co_filename, function), code.co_firstlineno)
+    file, line = code.co_filename, code.co_firstlineno
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        text = linecache.getline(file, line, function.__globals__).rstrip()
+        raise CompileError(
+            "generators and async functions are not supported in kernels. Write a plain function with a loop",
+            Span(file, line, len(text) - len(text.lstrip()), len(text), text, code.co_name),
+        )
+    return _find(code, file, _text(file, function), line)
 
 
 def _text(file: str, function: FunctionType) -> str:
@@ -48,37 +70,45 @@ def _find(code: CodeType, file: str, text: str, line: int) -> Source:
     if found is None:
         raise CompileError(
             f"the text at {file}:{line} is not the function {code.co_name!r} that Python loaded. If the file was "
-            "edited, reload its module or restart. Generators and async functions cannot be kernels"
+            "edited, reload its module or restart"
         )
     return found
 
 
 def _locate(code: CodeType, file: str, text: str) -> Source | None:
     try:
-        functions, compiled = _parse(text)
-    except SyntaxError:
+        functions, compiled = _parse(text, code.co_flags & __future__.annotations.compiler_flag)
+    except (SyntaxError, ValueError):
         return None
-    place = code.co_name, code.co_firstlineno
-    nodes = [node for node in functions.get(place, ()) if _encloses(node, code)]
-    if not nodes:
-        return None
+    here = code.co_name, code.co_firstlineno
     # pytest rewrites assert statements, so such a function's bytecode cannot vouch for its text.
-    rewritten = any(isinstance(node, ast.Assert) for node in ast.walk(nodes[-1]))
-    if not rewritten and _fingerprint(code) not in map(_fingerprint, compiled.get(place, ())):
-        return None
-    return Source(file, tuple(text.split("\n")), nodes[-1])
+    rewritten = any("@pytest_ar" in inner.co_names for inner in _nested(code))
+    # An edit higher up in the file only moves a function.
+    moved = [place for place in functions if place[0] == code.co_name != "<lambda>" and not rewritten]
+    loaded = _fingerprint(code)
+    for place in (here, *moved):
+        nodes = [node for node in functions.get(place, ()) if _encloses(node, code)]
+        if len(nodes) > 1 and all(column is None for _, _, column, _ in code.co_positions()):
+            raise CompileError(
+                f"several lambdas share {file}:{here[1]}, and this Python keeps no columns. Give each its own line"
+            )
+        if nodes and (rewritten or loaded in map(_fingerprint, compiled.get(place, ()))):
+            return Source(file, tuple(text.split("\n")), nodes[-1])
+    return None
 
 
 _Place = tuple[str, int]
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(text: str) -> tuple[dict[_Place, list[ast.FunctionDef | ast.Lambda]], dict[_Place, list[CodeType]]]:
+def _parse(
+    text: str, flags: int
+) -> tuple[dict[_Place, list[ast.FunctionDef | ast.Lambda]], dict[_Place, list[CodeType]]]:
     """The functions of a file as syntax and as bytecode, outermost first, by name and first line."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SyntaxWarning)  # Python gave them when it loaded the file
         tree = ast.parse(text)
-        module = compile(tree, "<kernel>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        module = compile(tree, "<kernel>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     functions: dict[_Place, list[ast.FunctionDef | ast.Lambda]] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Lambda):
@@ -112,12 +142,21 @@ def _encloses(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
     )
 
 
-def _fingerprint(code: CodeType) -> list[str]:
+_INCIDENTAL = frozenset(("PUSH_NULL", "EXTENDED_ARG", "NOP"))
+"""Calls compile differently in a file that imports their module and in a notebook's cell, which may not."""
+
+
+def _fingerprint(code: CodeType) -> list[object]:
     """What an edit to the function would change, but not the way in which its file was compiled."""
-    return [
-        step.argrepr if step.opname.endswith("_OP") else repr(step.argval)
-        for inner in _nested(code)
-        for step in dis.get_instructions(inner)
-        if step.opname.startswith(("LOAD_", "STORE_", "BINARY_OP", "COMPARE_OP"))
-        and not isinstance(step.argval, CodeType)
-    ]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _INCIDENTAL]
+    offsets = [step.offset for step in steps]
+
+    def argument(step: dis.Instruction) -> object:
+        if step.opcode in dis.hasjrel:
+            return bisect.bisect_left(offsets, step.argval)
+        if isinstance(step.argval, CodeType):
+            return _fingerprint(step.argval)
+        return step.argval if type(step.argval) in (int, frozenset) else repr(step.argval)
+
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return [counts, code.co_varnames, *((step.opname.replace("_METHOD", "_ATTR"), argument(step)) for step in steps)]

@@ -18,7 +18,8 @@ class CpuPrinter(Printer):
     def module(self, helpers_: str, kernels: str) -> str:
         called = set(re.findall(r"\b(\w+)\(", helpers_ + kernels))
         overloads = [
-            f"template <class... A> HY_INLINE {type_} {name}({type_} x, A... a) {{ return __builtin_{name}{suffix}(x, a...); }}"
+            f"template <class... A> HY_INLINE {type_} {name}({type_} x, A... a) "
+            f"{{ return __builtin_{name}{suffix}(x, a...); }}"
             for name in sorted(called.intersection([*LIBM.values(), "ldexp", "frexp"]))
             for type_, suffix in (("float", "f"), ("double", ""))
         ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -28,9 +28,10 @@ from hybrid.jit.frontend.values import (
     is_static,
     lift,
     lower,
+    on_host,
     scalar,
 )
-from hybrid.jit.report import Field, Site
+from hybrid.jit.report import CONVERSIONS, SLOT, Field, Site
 from hybrid.jit.types import ArrayType
 
 if TYPE_CHECKING:
@@ -48,20 +49,28 @@ def call(t: Translator, function: Value, args: list[Value], keywords: Mapping[st
     if isinstance(function, functools.partial):
         fixed = {name: lift(value) for name, value in function.keywords.items()}
         return call(t, function.func, [*lift(function.args), *args], fixed | dict(keywords))
-    name, module = getattr(function, "__name__", describe(function)), getattr(function, "__module__", None) or ""
+    with on_host("inspecting this function"):
+        name, module = getattr(function, "__name__", describe(function)), str(getattr(function, "__module__", ""))
     if module == "math" and not keywords and (folded := maths.fold(function, args)) is not None:
         return folded
-    if isinstance(function, Hashable) and function in _FUNCTIONS:
-        return _checked(_FUNCTIONS[function], name, [t, *args], keywords)
+    if id(function) in _HANDLERS:
+        return _checked(_HANDLERS[id(function)], name, [t, *args], keywords)
     if isinstance(function, np.ufunc):
         return _checked(numbers.numpy_ufunc, name, [t, function, *args], keywords)
     if isinstance(function, type) and issubclass(function, np.generic):
         return _checked(numbers.construct, name, [function, *args], keywords)
-    if any(function is known for known in _AT_COMPILE_TIME) and all(map(is_static, args)) and not keywords:
-        try:
-            return lift(function(*map(lower, args)))
-        except (TypeError, ValueError) as error:
-            raise CompileError(f"{name}: {error}") from None
+    if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):
+        with on_host(name):
+            return tuple.__new__(function, map(lift, function(*args, **keywords)))
+    if any(function is known for known in _AT_COMPILE_TIME):
+        if not all(map(is_static, (*args, *keywords.values()))):
+            raise CompileError(f"{name} takes dtypes in a kernel. Pass x.dtype, and not x")
+        with on_host(name):
+            return lift(function(*map(lower, args), **{key: lower(value) for key, value in keywords.items()}))
+    if module == "cmath":
+        raise CompileError(
+            f"cmath.{name} is not supported in kernels. NumPy's ufuncs (np.exp, ...) take complex numbers"
+        )
     if module.partition(".")[0] == "numpy":
         raise CompileError(
             f"np.{name} is not supported in kernels, which work an element at a time. Write a loop, with "
@@ -83,7 +92,7 @@ def _checked(handler: Callable[..., Value], name: str, args: list[Value], keywor
     try:
         _signature(handler).bind(*args, **keywords)
     except TypeError as error:
-        raise CompileError(f"cannot call {name} like this in a kernel: {error}") from None
+        raise CompileError(f"cannot call {name} like this in a kernel: {error}. Use its plainest form") from None
     return handler(*args, **keywords)
 
 
@@ -134,9 +143,19 @@ def _reversed(t: Translator, iterable: Value) -> Sequence:
 
 
 def _len(t: Translator, value: Value) -> Scalar:
-    if isinstance(value, (str, np.ndarray)) and np.ndim(value) + isinstance(value, str):
+    if isinstance(value, (str, Mapping, set, frozenset)) or (isinstance(value, np.ndarray) and value.ndim):
         return integer(len(value))
     return integer(indexing.sequence(t, value).length)
+
+
+def _quantifier(combine: Callable[[ir.Expr, ir.Expr], ir.Expr], empty: ir.Expr) -> Callable[..., Scalar]:
+    def decide(t: Translator, items: Value) -> Scalar:
+        found = empty
+        for item in indexing.unpack(t, items):
+            found = t.builder.let("found", combine(found, t.truth(item)))
+        return Scalar(found, weak=True)
+
+    return decide
 
 
 _FUNCTIONS: dict[Any, Callable[..., Value]] = {
@@ -149,8 +168,12 @@ _FUNCTIONS: dict[Any, Callable[..., Value]] = {
     enumerate: _enumerate,
     reversed: _reversed,
     len: _len,
-    tuple: lambda t, items: tuple(indexing.unpack(t, items)),
+    tuple: lambda t, items=(): tuple(indexing.unpack(t, items)),
+    any: _quantifier(ops.either, ops.FALSE),
+    all: _quantifier(ops.both, ops.TRUE),
 }
+_HANDLERS = {id(function): handler for function, handler in _FUNCTIONS.items()}
+"""By identity, as a user's callable may have no hash."""
 
 _Piece = str | tuple[Field, ir.Expr]
 
@@ -161,14 +184,14 @@ def print_(t: Translator, node: ast.Call) -> None:
         if isinstance(arg, ast.JoinedStr):
             groups.append(list(_formatted(t, arg)))
         elif isinstance(arg, ast.Starred):
-            groups += [list(_pieces(item)) for item in indexing.unpack(t, t.evaluate(arg.value))]
+            groups += [list(_pieces(item, "s")) for item in indexing.unpack(t, t.evaluate(arg.value))]
         else:
-            groups.append(list(_pieces(t.evaluate(arg))))
-    options = {"sep": " ", "end": "\n"} | {str(keyword.arg): t.evaluate(keyword.value) for keyword in node.keywords}
-    options.pop("flush", None)
+            groups.append(list(_pieces(t.evaluate(arg), "s")))
+    given = {str(keyword.arg): t.evaluate(keyword.value) for keyword in node.keywords}
+    options = {"sep": " ", "end": "\n"} | {key: v for key, v in given.items() if v is not None and key != "flush"}
     if len(options) > 2 or not all(isinstance(text, str) for text in options.values()):
         raise CompileError("in a kernel, print takes only sep, end and flush, and sep and end must be strings")
-    pieces = [piece for group in groups for piece in (options["sep"], *group)][1:] + [options["end"]]
+    pieces = [*[piece for group in groups for piece in (options["sep"], *group)][1:], options["end"]]
     site = Site(tuple(piece if isinstance(piece, str) else piece[0] for piece in pieces), t.builder.span)
     t.builder.emit(ir.Print(site, tuple(piece[1] for piece in pieces if not isinstance(piece, str))))
 
@@ -178,7 +201,7 @@ def _formatted(t: Translator, node: ast.JoinedStr) -> Iterator[_Piece]:
         if isinstance(part, ast.FormattedValue):
             spec = list(_formatted(t, part.format_spec)) if isinstance(part.format_spec, ast.JoinedStr) else []
             if not all(isinstance(piece, str) for piece in spec):
-                raise CompileError("a format must be known when the plan is built")
+                raise CompileError("a format must be known when the plan is built. Use a constant width and precision")
             conversion = chr(part.conversion) if part.conversion > 0 else ""
             yield from _pieces(t.evaluate(part.value), conversion, "".join(map(str, spec)))
         else:
@@ -188,18 +211,22 @@ def _formatted(t: Translator, node: ast.JoinedStr) -> Iterator[_Piece]:
 def _pieces(value: Value, conversion: str = "", spec: str = "") -> Iterator[_Piece]:
     try:
         if isinstance(value, Scalar) and not (value.weak and is_static(value)):
-            field = Field(value.dtype, value.weak, conversion or ("" if spec else "s"), spec)
-            field.render(bytes(16))  # a bad format fails here, and not after the kernel has run
+            field = Field(value.dtype, value.weak, conversion, spec)
+            for sample in (b"\0", b"\xff"):  # a bad format fails here, and not after the kernel has run
+                field.render(sample * SLOT)
             yield field, value.expr
         elif isinstance(value, tuple) and not spec:
-            yield "("
+            fields = getattr(value, "_fields", ())
+            yield f"{type(value).__name__}(" if fields else "("
             for k, item in enumerate(value):
-                yield ", " * bool(k)
-                yield from _pieces(item, "r")
-            yield ",)" if len(value) == 1 else ")"
+                yield ", " * bool(k) + (f"{fields[k]}=" if fields else "")
+                yield from _pieces(item, "a" if conversion == "a" else "r")
+            yield ",)" if len(value) == 1 and not fields else ")"
         elif is_static(value):
-            yield format({"r": repr, "a": ascii, "s": str}.get(conversion, lambda x: x)(lower(value)), spec)
+            with on_host("formatting this"):
+                text = format(CONVERSIONS[conversion](lower(value)), spec)
+            yield text
         else:
             raise CompileError(f"print takes numbers, tuples and text, not {describe(value)}. Print its elements")
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise CompileError(f"cannot print {describe(value)} with the format {spec!r}: {error}") from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,21 @@ import numpy as np
 from hybrid.jit import ir, ops
 from hybrid.jit.errors import CompileError
 from hybrid.jit.frontend import calls, flow, indexing, numbers, typing
-from hybrid.jit.frontend.values import Method, Scalar, Value, View, describe, integer, is_static, lift, lower, scalar
+from hybrid.jit.frontend.values import (
+    Method,
+    Partial,
+    Scalar,
+    Value,
+    View,
+    describe,
+    integer,
+    is_static,
+    lift,
+    lower,
+    misuse,
+    on_host,
+    scalar,
+)
 from hybrid.jit.types import kind
 
 if TYPE_CHECKING:
@@ -48,6 +62,9 @@ _INSTEAD: dict[type[ast.AST], str] = {
     ast.Slice: "slices are not supported in kernels. Loop over the indices, or pass the slice as the task's argument",
     ast.NamedExpr: "`:=` is not supported in kernels. Assign the name on a line of its own",
     ast.JoinedStr: "an f-string can only be an argument of print",
+    **dict.fromkeys(
+        (ast.Yield, ast.YieldFrom), "generators are not supported in kernels. Write the loop in the caller"
+    ),
     **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), _COMPREHENSION),
 }
 
@@ -101,7 +118,8 @@ def _call(t: Translator, node: ast.Call) -> Value:
     if any(keyword.arg is None for keyword in node.keywords):
         raise CompileError("** is not supported in calls. Pass each keyword by name")
     if function is print:
-        return calls.print_(t, node)
+        calls.print_(t, node)
+        return None
     args = spread(t, node.args)
     return calls.call(t, function, args, {str(keyword.arg): t.evaluate(keyword.value) for keyword in node.keywords})
 
@@ -124,6 +142,11 @@ def binary(op: ast.operator, left: Value, right: Value) -> Value:
     name = BINARY[type(op)]
     if name == "add" and isinstance(left, tuple) and isinstance(right, tuple):
         return left + right
+    if name == "multiply" and isinstance(left, tuple) and isinstance(right, Scalar) and right.weak:
+        times = indexing.static_integer(right, "a tuple's repeat count")
+        if len(left) * times > indexing.LONGEST_TUPLE:
+            raise CompileError(f"a tuple repeats up to {indexing.LONGEST_TUPLE} items. Use hy.local(shape, dtype)")
+        return left * times
     return numbers.reducing(name, left, right) or typing.operate(name, scalar(left), scalar(right))
 
 
@@ -141,7 +164,7 @@ def branch(t: Translator, condition: ir.Expr, then: Callable[[], Value], otherwi
     if isinstance(a, Scalar) and isinstance(b, Scalar) and all(draft == [[]] for draft in drafts):
         return typing.choose(condition, a, b)
     t.builder.emit(ir.If(condition, *drafts))
-    return flow.join_results("choice", edges)
+    return flow.join_results("choice", "this expression", edges)
 
 
 def short_circuit(t: Translator, node: ast.BoolOp, value_of: Callable[[ast.expr], Value]) -> Value:
@@ -169,21 +192,30 @@ def _compare(t: Translator, left: Value, links: list[tuple[ast.cmpop, ast.expr]]
 
 
 def _relation(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Scalar:
+    found: ir.Expr
     if isinstance(op, (ast.Is, ast.IsNot)):
         if isinstance(left, Scalar) and isinstance(right, Scalar):
             if not (is_static(left) and is_static(right)):
                 raise CompileError("`is` does not compare numbers. Use ==")
             same = left == right
         else:
-            same = left is right
+            same = left is right or (isinstance(left, View) and not left.indices and left == right)
         found = ops.TRUE if same else ops.FALSE
     elif isinstance(op, (ast.In, ast.NotIn)):
-        found = ops.FALSE
-        for item in indexing.unpack(t, right):
-            found = t.builder.let("found", ops.either(found, numbers.compare(t, "equal", left, item).expr))
+        found = _contains(t, right, left)
     else:
         return numbers.compare(t, _COMPARE[type(op)], left, right)
     return Scalar(ops.negate(found) if isinstance(op, (ast.IsNot, ast.NotIn)) else found, weak=True)
+
+
+def _contains(t: Translator, container: Value, item: Value) -> ir.Expr:
+    if isinstance(container, (Mapping, set, frozenset, str)) and is_static(item):
+        with on_host("`in`"):
+            return ops.TRUE if lower(item) in container else ops.FALSE
+    found: ir.Expr = ops.FALSE
+    for member in indexing.unpack(t, lift(tuple(container)) if isinstance(container, (set, frozenset)) else container):
+        found = t.builder.let("found", ops.either(found, numbers.compare(t, "equal", item, member).expr))
+    return found
 
 
 def _attribute(t: Translator, owner: Value, name: str) -> Value:
@@ -205,11 +237,14 @@ def _attribute(t: Translator, owner: Value, name: str) -> Value:
         hint = "Use the function of that name from math or NumPy"
     elif isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
         return getattr(owner, name)
-    elif is_static(owner) and hasattr(lower(owner), name):
-        found = getattr(lower(owner), name)
-        return lift(found.item() if isinstance(found, np.ndarray) and found.ndim == 0 else found)
+    elif isinstance(owner, Partial):
+        raise misuse(owner.accumulator)
+    elif is_static(owner):
+        with on_host(f"reading .{name}"):
+            found = getattr(lower(owner), name)
+        return lift(found[()] if isinstance(found, np.ndarray) and found.ndim == 0 else found)
     else:
-        raise CompileError(f"{getattr(owner, '__name__', describe(owner))} has no attribute {name!r}")
+        raise CompileError(f"in a kernel, {describe(owner)} has no .{name}. Read it on the host, and pass it in")
     if name not in known:
         raise CompileError(f"in a kernel, {describe(owner)} has .{', .'.join(known)}, but no .{name}. {hint}")
     return lift(known[name])

@@ -12,7 +12,6 @@ from hybrid.jit.errors import CompileError, Span
 from hybrid.jit.frontend import typing
 from hybrid.jit.frontend.builder import Draft
 from hybrid.jit.frontend.values import Partial, Scalar, Unbound, Value, View, describe, is_static, misuse
-from hybrid.jit.frontend.values import Sequence as Iteration
 from hybrid.jit.types import I64, is_integer, limits, within
 
 
@@ -58,11 +57,16 @@ def unify(name: str, values: Sequence[Value], *, pin: bool = False, varying: boo
             merged = [_unify_scalars(name, [Scalar(e) for e in column], pin, varying) for column in columns]
             return View(first.buffer, tuple(index.expr for index in merged))
     same = all(value is first or (isinstance(first, str) and value == first) for value in values)
-    if same and not (pin and isinstance(first, Iteration)):
+    if same and pin and not is_static(first) and not isinstance(first, Partial):
+        return Unbound(f"{name!r} is {describe(first)} that cannot outlive its loop. Make it outside the loop")
+    if same:
         return first
     kinds = list(dict.fromkeys(map(describe, values)))
     what = " on one path and ".join(kinds[:2]) + " on another" if len(kinds) > 1 else "a different object on each path"
-    return Unbound(f"{name!r} is {what}. Only numbers, tuples of them and rows of one array can merge")
+    return Unbound(
+        f"{name!r} is {what}. Only numbers, tuples of them and rows of one array can merge: "
+        "give it one kind of value, or move its use into each branch"
+    )
 
 
 def _unify_scalars(name: str, values: Sequence[Scalar], pin: bool, varying: bool) -> Value:
@@ -107,15 +111,26 @@ def join(name: str, edges: Sequence[Edge], values: Sequence[Value], *, pin: bool
     return merged
 
 
-def join_results(name: str, edges: Sequence[Edge], *, pin: bool = False) -> Value:
+def join_results(name: str, subject: str, edges: Sequence[Edge], *, pin: bool = False) -> Value:
+    """The results have no name of the user's, so an error speaks of `subject`."""
     merged = join(name, edges, [edge.result for edge in edges], pin=pin)
     if isinstance(merged, Unbound):
-        raise CompileError(merged.reason)
+        raise CompileError(merged.reason.replace(repr(name), subject, 1))
     return merged
 
 
 def join_names(edges: Sequence[Edge], names: Iterable[str], *, pin: bool = False) -> dict[str, Value]:
     return {name: join(name, edges, [held(edge, name) for edge in edges], pin=pin) for name in names}
+
+
+def common_names(edges: Sequence[Edge]) -> dict[str, Value]:
+    """What a function's names hold once it has returned, for the closures that outlive it."""
+    return {
+        name: value
+        if all(edge.names.get(name, edge) is value for edge in edges)
+        else Unbound(f"{name!r} depends on which `return` was taken. Return its value, and pass that to this function")
+        for name, value in edges[-1].names.items()
+    }
 
 
 def held(edge: Edge, name: str) -> Value:

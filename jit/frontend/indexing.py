@@ -12,6 +12,8 @@ from hybrid.jit import ir, ops
 from hybrid.jit.errors import CompileError
 from hybrid.jit.frontend import typing
 from hybrid.jit.frontend.values import (
+    ParallelRanges,
+    Partial,
     Scalar,
     Sequence,
     Value,
@@ -21,11 +23,13 @@ from hybrid.jit.frontend.values import (
     is_static,
     lift,
     lower,
+    misuse,
+    on_host,
     scalar,
 )
 from hybrid.jit.linear import Linear
 from hybrid.jit.report import Field, Site
-from hybrid.jit.types import I64, within
+from hybrid.jit.types import BOOL, I64, within
 
 if TYPE_CHECKING:
     from hybrid.jit.frontend.translator import Translator
@@ -35,9 +39,8 @@ LONGEST_TUPLE = 256
 
 def subscript(t: Translator, owner: Value, key: ast.expr) -> Value:
     if isinstance(owner, tuple) and isinstance(key, ast.Slice):
-        parts = [
-            part and static_integer(t.evaluate(part), "a tuple's slice") for part in (key.lower, key.upper, key.step)
-        ]
+        given = [part and t.evaluate(part) for part in (key.lower, key.upper, key.step)]
+        parts = [None if part is None else static_integer(part, "a tuple's slice") for part in given]
         if parts[2] == 0:
             raise CompileError("a slice's step cannot be zero")
         return owner[slice(*parts)]
@@ -46,12 +49,21 @@ def subscript(t: Translator, owner: Value, key: ast.expr) -> Value:
         return read(t, narrow(t, owner, index))
     if isinstance(owner, tuple):
         return _tuple_item(t, owner, _position(t, index, len(owner), f"a tuple of {len(owner)}"))
-    if isinstance(owner, Mapping) and is_static(index) and lower(index) in owner:
-        return lift(owner[lower(index)])
+    if isinstance(owner, Mapping):
+        if not is_static(index):
+            raise CompileError(
+                "a dict's key must be known when the plan is built. Use a tuple or an array as the table"
+            )
+        with on_host("this lookup"):
+            return lift(owner[lower(index)])
     raise not_an_array(owner)
 
 
 def not_an_array(owner: Value) -> CompileError:
+    if isinstance(owner, Partial):
+        return misuse(owner.accumulator)
+    if isinstance(owner, tuple):
+        return CompileError("tuples and lists cannot be changed in a kernel. Use an array, or hy.local(shape, dtype)")
     if isinstance(owner, np.ndarray) or hasattr(owner, "__dlpack__") or hasattr(owner, "strides"):
         return CompileError(
             "this array is a global or a closure value, so the plan cannot track it. Pass it as an argument"
@@ -70,6 +82,8 @@ def narrow(t: Translator, view: View, key: Value) -> View:
     keys = key if isinstance(key, tuple) else (key,)
     if len(keys) > len(view.shape):
         raise CompileError(f"{len(keys)} indices are too many for {view.buffer.name!r}, of shape {view.shape}")
+    if any(isinstance(item, Scalar) and item.dtype == BOOL for item in keys):
+        raise CompileError("NumPy takes a bool index for a mask, which kernels lack. Use int(...), or an `if`")
     positions = [
         _position(t, item, extent, f"axis {axis} of {view.buffer.name!r}, which has size {extent}")
         for axis, (item, extent) in enumerate(zip(keys, view.shape, strict=False), len(view.indices))
@@ -129,12 +143,18 @@ def sequence(t: Translator, value: Value) -> Sequence:
         return Sequence(ops.index(value.shape[0]), lambda k: read(t, View(value.buffer, (*value.indices, k))))
     if isinstance(value, np.ndarray):
         raise not_an_array(value)
+    if isinstance(value, Partial):
+        raise misuse(value.accumulator)
+    if isinstance(value, ParallelRanges):
+        raise CompileError("hy.parallel(...) can only stand right after a `for`'s `in`. Loop over it, and index arrays")
     raise CompileError(f"cannot iterate over {describe(value)}. Use range(...), hy.parallel(...), an array or a tuple")
 
 
 def unpack(t: Translator, value: Value) -> list[Value]:
     if isinstance(value, tuple):
         return list(value)
+    if isinstance(value, Scalar):
+        raise CompileError(f"{describe(value)} cannot be unpacked. Use one name for it")
     items = sequence(t, value)
     if not isinstance(items.length, ir.Const) or items.length.value > LONGEST_TUPLE:
         raise CompileError(
@@ -156,7 +176,10 @@ def count(t: Translator, *args: Value) -> Sequence:
         t.builder.emit(ir.Check(ops.cast(ops.equal(step, 0), I64), (0, 0), site))
     distance = ops.select(ops.less(step, 0), ops.subtract(start, stop), ops.subtract(stop, start))
     stride = ops.apply("absolute", step)
-    length = ops.divide(ops.add(distance, ops.subtract(stride, 1)), stride)
+    if ir.bounds(distance)[1] + ir.bounds(stride)[1] - 1 < 2**63:
+        length = ops.divide(ops.add(distance, ops.subtract(stride, 1)), stride)
+    else:  # rounding up that way could overflow, as in range(0, sys.maxsize, 2)
+        length = ops.add(ops.divide(ops.subtract(distance, 1), stride), 1)
     length = t.builder.let("count", ops.apply("max", _tidy(length), ops.index(0)))
     return Sequence(length, lambda k: integer(ops.add(start, ops.multiply(k, step))), is_range=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -163,6 +164,8 @@ def _parallel(t: Translator, node: ast.For, ranges: tuple[Sequence, ...], store:
     if any(ir.bounds(extent)[1] <= 0 for extent in extents):
         _skip(t, node)
         return
+    if math.prod(ir.bounds(extent)[0] for extent in extents) >= 2**63:
+        raise CompileError("this loop has 2**63 iterations or more, which no device can count. Use smaller extents")
     frame, updated = t.frame, flow.assigned(node.body, targets=False)
     before = dict(frame.names)
     accumulators, private = [], {}

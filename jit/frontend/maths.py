@@ -36,7 +36,9 @@ def _python(value: Value) -> Value:
 
 
 def _through(ufunc: np.ufunc) -> Callable[..., Value]:
-    return lambda t, *args: _python(numbers.numpy_ufunc(t, ufunc, *_floats(*args)))
+    if ufunc.nin == 1:
+        return lambda t, x, /: _python(numbers.numpy_ufunc(t, ufunc, *_floats(x)))
+    return lambda t, x, y, /: _python(numbers.numpy_ufunc(t, ufunc, *_floats(x, y)))
 
 
 def _special(name: str) -> Callable[..., Value]:
@@ -103,23 +105,24 @@ def _ulp(t: Translator, x: Value) -> Value:
 
 def _isqrt(n: Any) -> Any:
     root = min(int(math.sqrt(n)), 3037000499)  # the largest root whose square fits
-    if root * root > n:
+    if root * root > n > 0:
         root -= 1
     return root + 1 if root < 3037000499 and (root + 1) * (root + 1) <= n else root
 
 
 def _perm(n: Any, k: Any = None) -> Any:
-    total = 1
-    for factor in range(n if k is None else k):
-        total *= int(n) - factor
+    k = n if k is None else k
+    total = 1 if 0 <= k <= n else 0
+    for factor in range(min(k, 128)):  # past this, 2**64 divides the product
+        total *= n - factor
     return total
 
 
 def _comb(n: Any, k: Any) -> Any:
-    total = 1 if k <= n else 0
-    for j in range(min(int(k), int(n) - int(k))):
+    total = 1 if 0 <= k <= n else 0
+    for j in range(min(k, n - k)):
         common = math.gcd(total, j + 1)  # divide first, so that only a result past int64 wraps
-        total = total // common * ((int(n) - j) // ((j + 1) // common))
+        total = total // common * ((n - j) // ((j + 1) // common))
     return total
 
 
@@ -131,8 +134,12 @@ def _remainder(x: Any, y: Any) -> Any:
     return math.copysign(1.0, x) * (near if near < far or (near == far and not odd) else -far)
 
 
-def _written(function: Callable[..., Any]) -> Callable[..., Value]:
-    return lambda t, *args: t.inline(t.adopt(function), args, {})  # type: ignore[arg-type]
+def _written(function: Any, t: Translator, *args: Value) -> Value:
+    return t.inline(t.adopt(function), args, {})
+
+
+def _whole(value: Value) -> Value:
+    return integer(typing.as_index(scalar(value), "this function's argument"))
 
 
 FUNCTIONS: dict[Any, Callable[..., Value]] = {
@@ -148,11 +155,11 @@ FUNCTIONS: dict[Any, Callable[..., Value]] = {
     math.isclose: _isclose,
     math.prod: _prod,
     math.ulp: _ulp,
-    math.isqrt: _written(_isqrt),
-    math.factorial: _written(_perm),
-    math.perm: _written(_perm),
-    math.comb: _written(_comb),
-    math.remainder: _written(_remainder),
+    math.isqrt: lambda t, n, /: _written(_isqrt, t, _whole(n)),
+    math.factorial: lambda t, n, /: _written(_perm, t, _whole(n)),
+    math.perm: lambda t, n, k=None, /: _written(_perm, t, _whole(n), k and _whole(k)),
+    math.comb: lambda t, n, k, /: _written(_comb, t, _whole(n), _whole(k)),
+    math.remainder: lambda t, x, y, /: _written(_remainder, t, *_floats(x, y)),
 }
 
 
@@ -160,7 +167,10 @@ def fold(function: Callable[..., Any], args: list[Value]) -> Value:
     """Python's own answer for a function of `math` on Python constants, or None."""
     weak = all(is_static(arg) and (not isinstance(arg, Scalar) or arg.weak) for arg in args)
     large = any(isinstance(arg, Scalar) and arg.dtype == I64 and abs(ir.bounds(arg.expr)[0]) > 10_000 for arg in args)
-    if not weak or (large and function in (math.factorial, math.perm, math.comb)):
+    saturates = function in (math.floor, math.ceil, math.trunc) and any(
+        isinstance(arg, Scalar) and arg.dtype != I64 for arg in args
+    )
+    if not weak or saturates or (large and function in (math.factorial, math.perm, math.comb)):
         return None
     try:
         return lift(function(*map(lower, args)))

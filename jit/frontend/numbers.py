@@ -16,20 +16,37 @@ from hybrid.jit.frontend.values import (
     Partial,
     Scalar,
     Value,
-    View,
     describe,
     integer,
     is_static,
     lift,
     lower,
     misuse,
+    on_host,
     scalar,
 )
 from hybrid.jit.reductions import REDUCES_AS
-from hybrid.jit.types import BOOL, C128, F32, F64, I32, I64, SUPPORTED, DType, canonical, component, is_narrow, kind
+from hybrid.jit.types import (
+    BOOL,
+    C128,
+    E4M3,
+    F16,
+    F32,
+    F64,
+    I32,
+    I64,
+    SUPPORTED,
+    DType,
+    canonical,
+    component,
+    is_narrow,
+    kind,
+)
 
 if TYPE_CHECKING:
     from hybrid.jit.frontend.translator import Translator
+
+_ZERO = integer(0)
 
 
 def reducing(name: str, left: Value, right: Value) -> Partial | None:
@@ -49,13 +66,15 @@ def compare(t: Translator, name: str, left: Value, right: Value) -> Scalar:
             decides = compare(t, "not_equal", a, b).expr
             result = t.builder.let("order", ops.select(decides, compare(t, name, a, b).expr, result))
         return Scalar(result, weak=True)
-    numbers = [isinstance(side, (Scalar, View, Partial)) for side in (left, right)]
-    if (
-        name in ("equal", "not_equal")
-        and not all(numbers)
-        and all(isinstance(s, Scalar) or is_static(s) for s in (left, right))
-    ):
-        equal = not any(numbers) and bool(np.all(lower(left) == lower(right)))
+    numbers = [isinstance(side, Scalar) for side in (left, right)]
+    plain = all(
+        isinstance(s, (Scalar, tuple)) or (is_static(s) and not isinstance(s, np.ndarray)) for s in (left, right)
+    )
+    if name in ("equal", "not_equal") and plain and not all(numbers):
+        if any(numbers) and any(isinstance(side, tuple) for side in (left, right)):
+            raise CompileError("this compares a number with a tuple. Compare it with an item, or use `in`")
+        with on_host("this comparison"):
+            equal = not any(numbers) and bool(lower(left) == lower(right))
         return Scalar(ir.Const(equal == (name == "equal"), BOOL), weak=True)
     return typing.operate(name, scalar(left), scalar(right))
 
@@ -87,16 +106,16 @@ def dtype_of(spelling: Value) -> DType:
     return dtype
 
 
-def construct(spelling: Value, value: Value = None, imag: Value = None) -> Scalar:
+def construct(spelling: Value, value: Value = _ZERO, imag: Value = None) -> Scalar:
     """A cast, such as `np.float32(value)`."""
     dtype = dtype_of(spelling)
     if isinstance(value, str) and kind(dtype) in "fc":
         value = _parse(complex if kind(dtype) == "c" else float, value)
-    source = integer(0) if value is None else scalar(value)
+    source = scalar(value)
     if imag is not None and kind(dtype) == "c":
         return Scalar(ops.apply("complex", *(typing.assign(scalar(part), component(dtype)) for part in (source, imag))))
     if imag is not None:
-        raise CompileError(f"a cast to {dtype} takes one argument")
+        raise CompileError(f"a cast to {dtype} takes one argument. Remove the other")
     if kind(source.dtype) == "c":
         return Scalar(typing.assign(source, dtype))
     return Scalar(typing.convert(source, dtype))
@@ -106,7 +125,7 @@ def _parse(kind_: Callable[[str], Any], text: str) -> Value:
     try:
         return lift(kind_(text))
     except ValueError:
-        raise CompileError(f"{text!r} is not a number") from None
+        raise CompileError(f"{text!r} is not a number. Write it as a literal") from None
 
 
 def item(value: Scalar) -> Scalar:
@@ -116,7 +135,7 @@ def item(value: Scalar) -> Scalar:
 
 def weaken(dtype: DType, *args: Value) -> Scalar:
     """`int(...)`, `float(...)` or `complex(...)`."""
-    if dtype == I64 and len(args) == 1 and is_static(args[0]) and ir.is_integral(scalar(args[0]).expr):
+    if dtype == I64 and is_static(args[0]) and ir.is_integral(scalar(args[0]).expr):
         return integer(int(lower(args[0])))
     return Scalar(construct(dtype, *args).expr, weak=True)
 
@@ -125,7 +144,10 @@ def round_(t: Translator, number: Value, ndigits: Value = None) -> Scalar:
     value = scalar(number)
     if ndigits is None:
         return weaken(I64, value if ir.is_integral(value.expr) else typing.ufunc("rint", value))
-    return Scalar(around(t, value, ndigits).expr, value.weak)
+    rounded = Scalar(around(t, value, ndigits).expr, value.weak)
+    if value.weak and value.dtype == F64:  # where scaling overflows, Python's float has no digits to lose
+        return typing.choose(typing.ufunc("isinf", rounded).expr, value, rounded)
+    return rounded
 
 
 def around(t: Translator, a: Value, decimals: Value = None) -> Scalar:
@@ -173,7 +195,9 @@ def _logical(name: str) -> Callable[..., Scalar]:
 
 def _reciprocal(function: np.ufunc, value: Scalar) -> Scalar:
     (x,) = _typed(function, value)
-    return Scalar(ops.cast(typing.ufunc("divide", integer(1), x).expr, x.dtype))
+    if ir.is_integral(x.expr):
+        return typing.choose(typing.ufunc("equal", typing.ufunc("absolute", x), integer(1)).expr, x, _ZERO)
+    return typing.ufunc("divide", integer(1), x)
 
 
 def _float_power(function: np.ufunc, *operands: Scalar) -> Scalar:
@@ -202,7 +226,9 @@ def _frexp(function: np.ufunc, value: Scalar) -> tuple[Scalar, Scalar]:
 
 def _spacing(function: np.ufunc, value: Scalar) -> Scalar:
     (x,) = _typed(function, value)
-    away = typing.choose(typing.ufunc("less", x, integer(0)).expr, lift(-math.inf), lift(math.inf))
+    far = 448.0 if x.dtype == E4M3 else math.inf  # it has no infinity
+    below = far if x.dtype == F16 else -far  # NumPy's float16 always steps upwards
+    away = typing.choose(typing.ufunc("less", x, integer(0)).expr, lift(below), lift(far))
     return typing.ufunc("subtract", typing.ufunc("nextafter", x, away), x)
 
 
@@ -232,11 +258,13 @@ def _where(t: Translator, condition: Value, x: Value, y: Value) -> Scalar:
     return Scalar(ops.select(t.truth(condition), *(typing.convert(arm, dtype) for arm in arms)))
 
 
-def _clip(t: Translator, a: Value, a_min: Value, a_max: Value) -> Scalar:
+def _clip(
+    t: Translator, a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
+) -> Scalar:
     value = Scalar(scalar(a).expr)
-    for name, builtin, bound in (("maximum", "max", a_min), ("minimum", "min", a_max)):
-        if bound is not None:
-            integers = ir.is_integral(value.expr) and ir.is_integral(scalar(bound).expr)
+    for name, builtin, given in (("maximum", "max", (a_min, min)), ("minimum", "min", (a_max, max))):
+        for bound in (scalar(bound, "a bound") for bound in given if bound is not None):
+            integers = ir.is_integral(value.expr) and ir.is_integral(bound.expr)
             value = typing.extreme(builtin, value, bound) if integers else typing.ufunc(name, value, bound)
     return value
 
@@ -269,9 +297,9 @@ FUNCTIONS: dict[Any, Callable[..., Value]] = {
     round: round_,
     sum: _sum,
     bool: lambda t, x=None: Scalar(t.truth(x), weak=True),
-    int: lambda t, *x: weaken(I64, *x[:2]),
-    float: lambda t, *x: weaken(F64, *x[:2]),
-    complex: lambda t, *parts: weaken(C128, *parts[:2]),
+    int: lambda t, x=_ZERO, /: weaken(I64, x),
+    float: lambda t, x=_ZERO, /: weaken(F64, x),
+    complex: lambda t, real=_ZERO, imag=None: weaken(C128, real, imag),
     np.round: around,
     np.around: around,
     np.where: _where,

@@ -28,7 +28,7 @@ def contribute(t: Translator, target: Accumulator, value: Value) -> None:
         target.op = REDUCES_AS[name]
         if isinstance(target.initial, tuple) or isinstance(operand, tuple):
             sizes = {len(side) if isinstance(side, tuple) else 0 for side in (target.initial, operand)}
-            if name not in ("min", "max") or len(sizes) > 1:
+            if name not in ("min", "max") or len(sizes) > 1 or 0 in sizes:
                 raise CompileError("tuples reduce only by the builtin min and max, and must be of one length")
         operand = t.builder.bind(target.name, operand)
         _result(name, _columns(target.initial)[0], _columns(operand)[0])  # a type error belongs to this line

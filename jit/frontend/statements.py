@@ -13,6 +13,7 @@ from hybrid.jit.frontend.values import Accumulator, Partial, Value, View, misuse
 if TYPE_CHECKING:
     from hybrid.jit.frontend.translator import Translator
 
+RETURNS_NOTHING = "a task returns nothing. Write the result into an array argument, as in `out[0] = value`"
 _SHARED = "kernels cannot assign to outer names. Return the value, or write it into an array"
 _FAILING = "kernels cannot raise or catch exceptions. Write a flag into an array, and test it on the host"
 _IMPORT = "kernels cannot import. Move the import to the top of the file"
@@ -23,6 +24,7 @@ _INSTEAD: dict[type[ast.AST], str] = {
     ast.With: "`with` is not supported in kernels. Put it round plan.execute() instead",
     ast.Match: "`match` is not supported in kernels. Use if and elif",
     ast.Delete: "`del` is not supported in kernels. Remove it: local names cost nothing",
+    ast.FunctionDef: "a function defined in a kernel takes no decorator. Call the decorator, or define it outside",
     ast.ClassDef: "classes cannot be defined in kernels. Use tuples",
 }
 
@@ -80,7 +82,7 @@ def _augment(t: Translator, node: ast.AugAssign) -> None:
 
 def _element(t: Translator, target: ast.expr) -> View:
     if not isinstance(target, ast.Subscript):
-        raise CompileError("only names and array elements can be assigned in kernels")
+        raise CompileError("only names and array elements can be assigned in kernels. Use one of those")
     owner = t.evaluate(target.value)
     if not isinstance(owner, View):
         raise indexing.not_an_array(owner)
@@ -139,6 +141,9 @@ def _branch(t: Translator, node: ast.If) -> bool:
 def _return(t: Translator, node: ast.Return) -> None:
     if any(scope.parallel for scope in t.frame.loops):
         raise CompileError("`return` cannot leave a parallel loop, whose iterations run at once. Use `continue`")
-    t.frame.returns.append(t.edge(t.evaluate(node.value) if node.value else None))
+    result = t.evaluate(node.value) if node.value else None
+    if result is not None and len(t.frames) == 1:
+        raise CompileError(RETURNS_NOTHING)
+    t.frame.returns.append(t.edge(result))
     t.frame.returned_in_loop |= bool(t.frame.loops)
     t.builder.emit(ir.Exit(t.frame.label))

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from hybrid.jit import ir, source
-from hybrid.jit.errors import CompileError, Span
+from hybrid.jit.errors import CompileError
 from hybrid.jit.frontend import calls, expressions, flow, statements, typing
 from hybrid.jit.frontend.builder import LARGEST_EXPRESSION, Builder, finish
 from hybrid.jit.frontend.values import (
@@ -23,8 +25,10 @@ from hybrid.jit.frontend.values import (
     Unbound,
     Value,
     View,
+    is_static,
     lift,
     misuse,
+    on_host,
     scalar,
 )
 
@@ -38,7 +42,7 @@ def translate(function: Callable[..., object], args: Sequence[Any], parameters: 
     t = Translator()
     result = calls.call(t, function, [_argument(arg) for arg in args], {})
     if result is not None:
-        raise CompileError("a task returns nothing. Write the result into an array argument, as in `out[0] = value`")
+        raise CompileError(statements.RETURNS_NOTHING)
     return ir.Function(tuple(parameters), finish(t.builder.draft))
 
 
@@ -62,7 +66,7 @@ class Translator:
     def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
         """Attribute statements and errors to `node`."""
         outer = self.builder.span
-        self.builder.span = span = self._span(node)
+        self.builder.span = span = self.frame.closure.source.span(node, self.frame.caller)
         self._steps += 1
         try:
             if self._steps > MOST_STEPS:
@@ -73,15 +77,6 @@ class Translator:
             raise
         finally:
             self.builder.span = outer
-
-    def _span(self, node: ast.expr | ast.stmt) -> Span:
-        closure = self.frame.closure
-        text = closure.source.lines[node.lineno - 1]
-        start, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
-        if not text.isascii():  # the syntax tree counts bytes
-            start, end = (len(text.encode()[:at].decode(errors="ignore")) for at in (start, end))
-        end = len(text.rstrip()) if end is None else end
-        return Span(closure.source.file, node.lineno, start, end, text, closure.name, self.frame.caller)
 
     def evaluate(self, node: ast.expr) -> Value:
         with self.at(node):
@@ -99,8 +94,9 @@ class Translator:
             return self.truth(self.evaluate(node))
 
     def truth(self, value: Value) -> ir.Expr:
-        if value is None or isinstance(value, (tuple, str, Closure)) or callable(value):
-            value = lift(bool(value))
+        if isinstance(value, (tuple, Closure)) or (is_static(value) and not isinstance(value, (Scalar, np.ndarray))):
+            with on_host("this test"):
+                value = lift(bool(value))
         return typing.truth(scalar(value, "a condition"))
 
     def run(self, body: Sequence[ast.stmt]) -> bool:
@@ -117,7 +113,11 @@ class Translator:
     def lookup(self, frame: Frame, name: str) -> Value:
         if name not in frame.locals:
             return frame.closure.outer(name)
-        value = frame.names[name] if name in frame.names else Unbound(f"{name!r} is read before it is assigned")
+        value = (
+            frame.names[name]
+            if name in frame.names
+            else Unbound(f"{name!r} is read before it is assigned. Assign it first")
+        )
         if isinstance(value, Unbound):
             raise CompileError(value.reason)
         if isinstance(value, Accumulator):
@@ -146,7 +146,7 @@ class Translator:
                 if name in cells:
                     return lift(cells[name].cell_contents)
                 return lift(function.__globals__[name] if name in function.__globals__ else vars(builtins)[name])
-            raise CompileError(f"the name {name!r} is not defined")
+            raise CompileError(f"the name {name!r} is not defined. Define or import it before the plan is built")
 
         keywords = {name: lift(value) for name, value in (function.__kwdefaults__ or {}).items()}
         return Closure(source.find(function), outer, lift(function.__defaults__ or ()), keywords)
@@ -155,7 +155,11 @@ class Translator:
         if len(self.frames) >= DEEPEST_CALL:
             raise CompileError(f"calls nest more than {DEEPEST_CALL} deep here. Write the recursion as a loop")
         node = closure.source.node
-        names = {name: self.builder.bind(name, value) for name, value in _bind(closure, args, keywords).items()}
+        place = self.builder.span or closure.source.span(node)
+        try:
+            names = {name: self.builder.bind(name, value) for name, value in _bind(closure, args, keywords).items()}
+        except CompileError as error:
+            raise CompileError(error.message, place) from None
         body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
         frame = Frame(closure, self.builder.span, names, frozenset([*names, *flow.assigned(body)]))
         self.frames.append(frame)
@@ -165,8 +169,10 @@ class Translator:
                     frame.returns.append(self.edge())
             self.builder.emit(ir.Block(frame.label, draft))  # type: ignore[arg-type]
             if not frame.returns:
-                raise CompileError(f"{closure.name} never returns. Give its loop a way out")
-            return flow.join_results(f"{closure.name}_result", frame.returns, pin=frame.returned_in_loop)
+                raise CompileError(f"{closure.name} never returns. Give its loop a way out", place)
+            frame.names = flow.common_names(frame.returns)
+            subject = f"the result of {closure.name}"
+            return flow.join_results(f"{closure.name}_result", subject, frame.returns, pin=frame.returned_in_loop)
         finally:
             self.frames.pop()
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from hybrid.jit import ops
 from hybrid.jit.errors import CompileError
-from hybrid.jit.frontend.values import Scalar, describe, lift
-from hybrid.jit.ir import Const, Expr, bounds, is_integral
+from hybrid.jit.frontend.values import WIDEST_INTEGER, Scalar, describe, lift, too_wide
+from hybrid.jit.ir import Const, Expr, Op, bounds, is_integral
 from hybrid.jit.types import BOOL, C64, C128, F32, F64, I64, U64, DType, canonical, is_integer, kind, limits, within
 
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
@@ -31,6 +31,7 @@ _PYTHON: dict[str, Callable[..., Any]] = {
     "bitwise_xor": operator.xor,
     "negative": operator.neg,
     "absolute": operator.abs,
+    "invert": operator.invert,
 }
 
 
@@ -104,11 +105,20 @@ def operate(name: str, *operands: Scalar) -> Scalar:
             operands = tuple(Scalar(ops.cast(x.expr, I64), True) if x.dtype == BOOL else x for x in operands)
         if (folded := _fold(name, operands)) is not None:
             return folded
-    if name == "power" and operands[0].dtype == operands[1].dtype == I64:
-        low, high = bounds(operands[1].expr)
-        if high < 0 or -(2**31) < low < 0:  # as 2 ** -i is a float in Python
-            operands = Scalar(ops.cast(operands[0].expr, F64), True), operands[1]
+    if name == "power" and operands[0].dtype == operands[1].dtype == I64 and _seems_negative(operands[1].expr):
+        operands = Scalar(ops.cast(operands[0].expr, F64), True), operands[1]
     return Scalar(ufunc(name, *operands).expr, weak=True)
+
+
+def _seems_negative(exponent: Expr) -> bool:
+    """In Python `2 ** -k` is a float and `2 ** k` an int, but here the type cannot wait for k's value."""
+    low, high = bounds(exponent)
+    if low >= 0 or high < 0 or low > -(2**31):
+        return low < 0
+    if isinstance(exponent, Op) and exponent.name in ("add", "subtract", "multiply"):
+        terms = exponent.args[:1] if exponent.name == "subtract" else exponent.args
+        return any(_seems_negative(term) for term in terms if exponent.name != "add" or not isinstance(term, Const))
+    return isinstance(exponent, Op) and exponent.name == "negative"
 
 
 def _fold(name: str, operands: Sequence[Scalar]) -> Scalar | None:
@@ -116,8 +126,10 @@ def _fold(name: str, operands: Sequence[Scalar]) -> Scalar | None:
     values = [operand.expr.value for operand in operands if isinstance(operand.expr, Const)]
     if name not in _PYTHON or len(values) < len(operands):
         return None
-    if name in ("power", "left_shift") and all(isinstance(v, int) for v in values) and values[1] > 1024:
-        return None
+    if name in ("power", "left_shift") and all(isinstance(v, int) for v in values):
+        bits = (values[0].bit_length() - 1) * values[1] if name == "power" else bool(values[0]) * values[1]
+        if values[1] > 0 and bits > WIDEST_INTEGER:  # before Python spends all memory on it
+            raise too_wide()
     try:
         result = _PYTHON[name](*values)
     except (ArithmeticError, TypeError, ValueError):

@@ -6,8 +6,8 @@ time: a module, a function, a dtype, a string, None.
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from hybrid.jit.frontend.flow import Edge, LoopScope
 
 Value: TypeAlias = Any
+WIDEST_INTEGER = 8192
+"""Bits in a constant. Python refuses to print one that is much wider."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Closure:
 
     @property
     def name(self) -> str:
-        return self.source.node.name if isinstance(self.source.node, ast.FunctionDef) else "<lambda>"
+        return self.source.name
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,9 @@ def lift(value: Any) -> Value:
         if dtype is None:
             raise CompileError(f"{value.dtype} is not supported. Use one of {SUPPORTED}")
         return Scalar(ir.Const(value.item(), dtype))
+    if isinstance(value, int) and value.bit_length() > WIDEST_INTEGER:
+        raise too_wide()
+    python: Any
     for python, dtype in ((bool, BOOL), (int, I64), (float, F64), (complex, C128)):
         if isinstance(value, python):
             return Scalar(ir.Const(python(value), dtype), weak=True)
@@ -145,6 +150,21 @@ def lift(value: Any) -> Value:
     if isinstance(value, (tuple, list)):
         return tuple(map(lift, value))
     return value
+
+
+def too_wide() -> CompileError:
+    return CompileError(f"this integer has over {WIDEST_INTEGER:,} bits. Use a float, or reduce it on the host")
+
+
+@contextlib.contextmanager
+def on_host(doing: str) -> Iterator[None]:
+    """Round calls into the user's own objects, which may raise anything."""
+    try:
+        yield
+    except (CompileError, RecursionError):
+        raise
+    except Exception as error:
+        raise CompileError(f"{doing} raised {type(error).__name__} while the kernel was compiled: {error}") from error
 
 
 def is_static(value: Value) -> bool:
@@ -172,7 +192,9 @@ def describe(value: Value) -> str:
     if isinstance(value, tuple):
         return f"a tuple of {len(value)}"
     names = {Sequence: "an iterable", ParallelRanges: "hy.parallel(...)", Closure: "a function", Method: "a method"}
-    return "None" if value is None else names.get(type(value), f"a {type(value).__name__} object")
+    if isinstance(value, (str, type, np.dtype)) or value is None or value is Ellipsis:
+        return value.__name__ if isinstance(value, type) else repr(value)
+    return names.get(type(value), f"an object of type {type(value).__name__}")
 
 
 def misuse(accumulator: Accumulator) -> CompileError:
@@ -190,7 +212,11 @@ def scalar(value: Value, role: str = "an operand") -> Scalar:
         return value
     if isinstance(value, Partial):
         raise misuse(value.accumulator)
-    hint = ""
+    hint = ". Use a single number here"
     if isinstance(value, View):
         hint = ". Kernels work an element at a time: index the array inside a loop (a 0-d array with [()])"
+    elif isinstance(value, np.ndarray):
+        hint = ". Pass the array as an argument, and index it"
+    elif isinstance(value, str):
+        hint = ". Text is only for print, and f-strings format it"
     raise CompileError(f"{role} must be a number, but this is {describe(value)}{hint}")

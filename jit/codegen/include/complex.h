@@ -63,23 +63,29 @@ template <class T> HY_INLINE hy_complex<T> hy_c_expm1(hy_complex<T> z) {
     return {expm1(z.re) * cos(z.im) - 2 * half * half, exp(z.re) * sin(z.im)};
 }
 
-template <class Z> HY_INLINE Z hy_c_log(Z z) { return {log(hypot(z.re, z.im)), atan2(z.im, z.re)}; }
+// Near the unit circle, the size has rounded away the digits that its logarithm needs.
+template <class T> HY_INLINE hy_complex<T> hy_c_log(hy_complex<T> z) {
+    const T size = hypot(z.re, z.im), large = fmax(fabs(z.re), fabs(z.im)), small = fmin(fabs(z.re), fabs(z.im));
+    const bool near = size > T(0.75) && size < T(1.5);
+    return {near ? log1p((large - 1) * (large + 1) + small * small) / 2 : log(size), atan2(z.im, z.re)};
+}
 
 template <class T> HY_INLINE hy_complex<T> hy_c_log2(hy_complex<T> z) { return hy_c_scale(hy_c_log(z), T(1.4426950408889634)); }
 
 template <class T> HY_INLINE hy_complex<T> hy_c_log10(hy_complex<T> z) { return hy_c_scale(hy_c_log(z), T(0.4342944819032518)); }
 
-template <class Z> HY_INLINE Z hy_c_log1p(Z z) { return hy_c_log(Z{z.re + 1, z.im}); }
+template <class Z> HY_INLINE Z hy_c_log1p(Z z) { return {log(hypot(z.re + 1, z.im)), atan2(z.im, z.re + 1)}; }
 
 // Small whole exponents multiply, as NumPy's do.
 template <class Z> HY_INLINE Z hy_c_power(Z base, Z exponent) {
+    const auto nan = decltype(base.re)(hy_bits<float>(0x7fc00000u));
+    if (base.re == 0 && base.im == 0 && (exponent.re != 0 || exponent.im != 0)) return exponent.re > 0 ? Z{0, 0} : Z{nan, nan};
     if (exponent.im == 0 && fabs(exponent.re) < 100 && exponent.re == floor(exponent.re)) {
         Z result = {1, 0};
         for (int n = int(fabs(exponent.re)); n; n >>= 1, base = hy_c_multiply(base, base))
             if (n & 1) result = hy_c_multiply(result, base);
         return exponent.re < 0 ? hy_c_divide(Z{1, 0}, result) : result;
     }
-    if (base.re == 0 && base.im == 0 && exponent.re > 0) return {0, 0};
     return hy_c_exp(hy_c_multiply(exponent, hy_c_log(base)));
 }
 

@@ -119,7 +119,7 @@ def test_the_script_ranks_its_own_sentences_without_pytorch(minilm, device):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", embed.__file__, *model],
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))},
     )
     assert done.returncode == 0, done.stderr[-2000:]

@@ -326,6 +326,8 @@ def load_tokenizer(folder: str | Path, config: Config) -> Tokenizer:
     """It cuts each sentence to the model's limit, and pads nothing."""
     from tokenizers import Tokenizer
 
+    if not hasattr(Tokenizer, "encode_batch"):
+        raise ModelError("this needs the interface that tokenizers had before 1.0: pip install 'tokenizers<1'")
     path = _existing(Path(folder), "tokenizer.json")
     try:
         tokenizer = Tokenizer.from_file(str(path))

@@ -99,7 +99,7 @@ def test_the_extras_agree():
     extras = PROJECT["optional-dependencies"]
     names = {extra: {re.match(r"[\w-]+", each)[0] for each in listed} for extra, listed in extras.items()}
     assert {name.removesuffix("-cu12") for name in names["cu12"]} == {n.removesuffix("-cu13") for n in names["cu13"]}
-    assert names["examples"] <= names["test"]
+    assert set(extras["examples"]) <= set(extras["test"])
     assert not any(PROJECT["name"] in each for each in names.values())  # an installer might ask an index for it
 
 

@@ -229,7 +229,8 @@ def _spacing(function: np.ufunc, value: Scalar) -> Scalar:
     far = 448.0 if x.dtype == E4M3 else math.inf  # it has no infinity
     below = far if x.dtype == F16 else -far  # NumPy's float16 always steps upwards
     away = typing.choose(typing.ufunc("less", x, integer(0)).expr, lift(below), lift(far))
-    return typing.ufunc("subtract", typing.ufunc("nextafter", x, away), x)
+    step = typing.ufunc("subtract", typing.ufunc("nextafter", x, away), x)
+    return typing.choose(typing.ufunc("equal", typing.ufunc("absolute", x), lift(far)).expr, lift(math.nan), step)
 
 
 _COMPOSED: dict[str, Callable[..., Value]] = {

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hybrid.jit import ir, ops
@@ -32,14 +33,27 @@ def finish(draft: Draft) -> ir.Body:
     return tuple(body)
 
 
+@dataclass
+class _Together:
+    """The stores of one tuple assignment, whose values were all computed from `loads`."""
+
+    draft: Draft
+    loads: dict[tuple[ir.Buffer, Hashable], ir.Var]
+    stores: list[tuple[ir.Buffer, tuple[ir.Expr, ...], Draft]] = field(default_factory=list)
+
+
 class Builder:
     def __init__(self) -> None:
         self.draft: Draft = []
         self.span: Span | None = None
         self.loads: dict[tuple[ir.Buffer, Hashable], ir.Var] = {}
+        self.effects = 0
+        """Counts the statements that write or print."""
         self._definitions: dict[ir.Expr, ir.Expr] = {}
+        self._together: _Together | None = None
 
     def emit(self, stmt: ir.Stmt) -> None:
+        self.effects += isinstance(stmt, (ir.Store, ir.Update, ir.Print))
         self.draft.append(replace(stmt, span=self.span))
 
     def reserve(self) -> Draft:
@@ -85,10 +99,30 @@ class Builder:
             self.emit(ir.Load(buffer, indices, (self.loads[key],)))
         return self.loads[key]
 
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Round the stores of `y[a], y[b] = y[a] + u, y[b] + v`, so that the second is seen as an update too."""
+        outer, self._together = self._together, _Together(self.draft, dict(self.loads))
+        yield
+        self._together = outer
+
     def store(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], value: ir.Expr) -> None:
-        loaded = self.loads.get(_element(buffer, indices))
+        key = _element(buffer, indices)
+        together = self._together if self._together and self._together.draft is self.draft else None
+        loaded = self.loads.get(key)
+        if value is loaded:  # as in `y[k] += 0`, where writing the old value back could undo another's update
+            return
+        if together and not any(known is buffer for known, _ in self.loads):
+            loaded = together.loads.get(key)
         update = self._as_update(value, loaded) if loaded else None
+        for other, earlier, place in together.stores if together and update else ():
+            # The last store to an element wins, and an update must find the old value there.
+            if other is buffer and (differ := _differ(earlier, indices)) != ops.TRUE:
+                place[:] = [ir.If(differ, tuple(place), span=self.span)]
         self.emit(ir.Update(buffer, indices, *update) if update else ir.Store(buffer, indices, (value,)))
+        if together:
+            self.draft[-1] = place = [self.draft[-1]]
+            together.stores.append((buffer, indices, place))
         self.loads = {key: var for key, var in self.loads.items() if key[0] is not buffer}
 
     def _as_update(self, value: ir.Expr, loaded: ir.Var) -> tuple[str, ir.Expr, ir.Var, ir.Expr] | None:
@@ -99,6 +133,8 @@ class Builder:
             if not isinstance(node, ir.Op):
                 return None
             sides = [loaded in ir.variables(arg) for arg in node.args]
+            if not any(sides):
+                return None
             if node.name in REDUCES_AS and sum(sides) == 1 and (sides[0] or node.name != "subtract"):
                 steps.append((node.name, node.args[sides.index(False)]))
             elif not _is_conversion(node, outermost=not steps, loaded=loaded):
@@ -132,6 +168,11 @@ def _is_conversion(node: ir.Op, *, outermost: bool, loaded: ir.Var) -> bool:
         return outermost and loaded.dtype == BOOL and node.args[1] == ops.constant(0, node.args[1].dtype)
     source = node.args[0]
     return node.name == "cast" and (outermost or source is loaded or kind(source.dtype) == kind(node.dtype))
+
+
+def _differ(a: tuple[ir.Expr, ...], b: tuple[ir.Expr, ...]) -> ir.Expr:
+    gaps = ((Linear.of(x) + Linear.of(y).scaled(-1)).expr() for x, y in zip(a, b, strict=True))
+    return functools.reduce(ops.either, (ops.negate(ops.equal(gap, 0)) for gap in gaps), ops.FALSE)
 
 
 def _element(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> tuple[ir.Buffer, Hashable]:

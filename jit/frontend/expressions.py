@@ -94,6 +94,12 @@ def evaluate(t: Translator, node: ast.expr) -> Value:
             return branch(t, t.condition(node.test), lambda: t.evaluate(node.body), lambda: t.evaluate(node.orelse))
         case ast.Attribute():
             return _attribute(t, t.evaluate(node.value), node.attr)
+        case ast.Subscript() if node in t.frame.elements:
+            owner = t.evaluate(node.value)
+            if not isinstance(owner, View):
+                raise indexing.not_an_array(owner)
+            t.frame.elements[node] = element = indexing.narrow(t, owner, t.evaluate(node.slice))
+            return indexing.read(t, element)
         case ast.Subscript():
             return indexing.subscript(t, t.evaluate(node.value), node.slice)
         case ast.Lambda():

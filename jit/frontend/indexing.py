@@ -29,7 +29,7 @@ from hybrid.jit.frontend.values import (
 )
 from hybrid.jit.linear import Linear
 from hybrid.jit.report import Field, Site
-from hybrid.jit.types import BOOL, I64, within
+from hybrid.jit.types import BOOL, I64, U64, limits, within
 
 if TYPE_CHECKING:
     from hybrid.jit.frontend.translator import Translator
@@ -174,16 +174,21 @@ def count(t: Translator, *args: Value) -> Sequence:
     if ir.bounds(step)[0] <= 0 <= ir.bounds(step)[1]:
         site = Site(("a range's step cannot be zero",), t.builder.span)
         t.builder.emit(ir.Check(ops.cast(ops.equal(step, 0), I64), (0, 0), site))
-    distance = ops.select(ops.less(step, 0), ops.subtract(start, stop), ops.subtract(stop, start))
-    stride = ops.apply("absolute", step)
-    if ir.bounds(distance)[1] + ir.bounds(stride)[1] - 1 < 2**63:
-        length = ops.divide(ops.add(distance, ops.subtract(stride, 1)), stride)
-    else:  # rounding up that way could overflow, as in range(0, sys.maxsize, 2)
-        length = ops.add(ops.divide(ops.subtract(distance, 1), stride), 1)
-    length = t.builder.let("count", ops.apply("max", _tidy(length), ops.index(0)))
+    length = t.builder.let("count", _length(start, stop, step))
     return Sequence(length, lambda k: integer(ops.add(start, ops.multiply(k, step))), is_range=True)
 
 
-def _tidy(expr: ir.Expr) -> ir.Expr:
-    """Cancel terms, so that range(i, i + 4) has a constant length."""
-    return Linear.of(expr).expr()
+def _length(start: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
+    down, stride = ops.less(step, 0), ops.apply("absolute", step)
+    low, high = ops.select(down, stop, start), ops.select(down, start, stop)
+    distance = ops.subtract(high, low)
+    least = ir.bounds(high)[0] - ir.bounds(low)[1]
+    most = ir.bounds(high)[1] - ir.bounds(low)[0] + ir.bounds(stride)[1] - 1
+    if within((least, most), limits(I64)):
+        # Terms cancel, so that range(i, i + 4) has a constant length.
+        length = Linear.of(ops.divide(ops.add(distance, ops.subtract(stride, 1)), stride)).expr()
+        return ops.apply("max", length, ops.index(0))
+    # The distance may pass int64, as in range(-1, sys.maxsize).
+    steps = ops.divide(ops.cast(ops.subtract(distance, 1), U64), ops.cast(stride, U64))
+    steps = ops.apply("min", steps, ops.constant(limits(I64)[1] - 1, U64))
+    return ops.select(ops.less(low, high), ops.add(ops.cast(steps, I64), 1), ops.index(0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from hybrid.jit import ir
@@ -62,10 +63,31 @@ def run(t: Translator, node: ast.stmt) -> bool:
 
 def _assign(t: Translator, targets: list[ast.expr], node: ast.expr) -> None:
     t.frame.assigning = frozenset(flow.assigned(targets))
+    t.frame.elements = dict.fromkeys(_repeats(targets[0], node) if len(targets) == 1 else ())
+    effects = t.builder.effects
     value = t.evaluate(node)
-    t.frame.assigning = frozenset()
+    element = next(filter(None, t.frame.elements.values()), None)
+    t.frame.assigning, t.frame.elements = frozenset(), {}
+    # In `y[f(i)] = y[f(i)] + v`, a second f(i) would give the same index, but hide that this is an update.
+    if element and t.builder.effects == effects:
+        with t.at(targets[0]):
+            indexing.write(t, element, value)
+        return
     for target in targets:
         store(t, target, value)
+
+
+def _repeats(target: ast.expr, node: ast.expr) -> Iterator[ast.AST]:
+    """Where `node` spells the element `target`, among the operands that it always evaluates."""
+    pending = [node] if isinstance(target, ast.Subscript) else []
+    while pending:
+        match pending.pop():
+            case ast.Subscript() as found if ast.unparse(found) == ast.unparse(target):
+                yield found
+            case ast.BinOp(left=left, right=right):
+                pending += [left, right]
+            case ast.Call(args=args):
+                pending += args
 
 
 def _augment(t: Translator, node: ast.AugAssign) -> None:
@@ -106,8 +128,9 @@ def _destructure(t: Translator, targets: list[ast.expr], items: list[Value]) -> 
         items[star:end] = [tuple(items[star:end])]
     if len(items) != len(targets):
         raise CompileError(f"{len(items)} values cannot be unpacked into {len(targets)} names")
-    for target, item in zip(targets, items, strict=True):
-        store(t, target.value if isinstance(target, ast.Starred) else target, item)
+    with t.builder.together():
+        for target, item in zip(targets, items, strict=True):
+            store(t, target.value if isinstance(target, ast.Starred) else target, item)
 
 
 def set_name(t: Translator, name: str, value: Value) -> None:

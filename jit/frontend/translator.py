@@ -75,6 +75,8 @@ class Translator:
         except CompileError as error:
             error.span = error.span or span
             raise
+        except RecursionError:
+            raise CompileError("this nests too deeply to compile. Flatten the branches, or use a table", span) from None
         finally:
             self.builder.span = outer
 

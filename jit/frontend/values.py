@@ -126,6 +126,8 @@ class Frame:
     returned_in_loop: bool = False
     assigning: frozenset[str] = frozenset()
     """The targets of the assignment whose right side is being evaluated."""
+    elements: dict[ast.AST, View | None] = field(default_factory=dict)
+    """The places on that right side that spell its target again, and the element that each named."""
 
 
 def integer(value: int | ir.Expr) -> Scalar:

@@ -213,4 +213,4 @@ def test_a_function_that_cannot_be_a_task_is_shown():
 
 def test_very_deep_nesting_is_refused():
     arms = "".join(f"\nelif n[0] == {k}: x[0] = {k}" for k in range(1, 500))
-    assert "nests too deeply" in refusal(f"if n[0] == 0: pass{arms}")[0]
+    assert re.search(r"(?s)nests too deeply.*elif n.*\^", refusal(f"if n[0] == 0: pass{arms}")[0])

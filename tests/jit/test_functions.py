@@ -104,7 +104,7 @@ def test_other_numpy_functions():
 
 UNARY = (
     "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh "
-    "erf erfc gamma lgamma fabs degrees radians isnan isinf isfinite floor ceil trunc"
+    "erf erfc gamma lgamma fabs degrees radians isnan isinf isfinite floor ceil"
 ).split()
 BINARY = "pow atan2 hypot fmod copysign remainder log".split()
 
@@ -118,6 +118,7 @@ def test_math(dtype):
     a, b = pairs(*(np.array(v).astype(dtype) for v in ([-7.25, -0.5, 0.3, 0.75, 1.5, 3.5, 5, 9], [-2, 0.7, 2, 3])))
     functions = {name: unary(getattr(math, name)) for name in UNARY} | {f"{n}(a, b)": getattr(math, n) for n in BINARY}
     functions |= {
+        "trunc": lambda a, b: math.trunc(float(a)),
         "frexp": lambda a, b: math.frexp(a)[0] + math.frexp(a)[1],
         "modf": lambda a, b: math.modf(a)[0] - math.modf(a)[1],
         "ldexp": lambda a, b: math.ldexp(a, int(b)),

@@ -219,9 +219,22 @@ def test_wide_constants():
         out[0], out[1], out[2] = u[0] + 1, u[0] >= u[0] + 1, u[0] * 0x9E3779B97F4A7C15
         out[3], out[4], out[5] = (u[0] - 1) & ((1 << 64) - 1), (1 << 2000) >> 1999, ~(-(2**64))
         out[6], out[7], out[8] = n[0] < 2**70, u[0] > -1, min(n[0], 2**70)
-        out[9], out[10] = len(range(0, sys.maxsize, 2)), len(range(n[0], sys.maxsize, 5))
 
-    agree(kernel, np.array([2**62], np.uint64), np.array([3], np.int32), np.zeros(11, np.uint64))
+    agree(kernel, np.array([2**62], np.uint64), np.array([3], np.int32), np.zeros(9, np.uint64))
+
+
+def test_ranges_at_the_ends_of_int64():
+    def kernel(x, out):
+        for i in hy.parallel(len(x)):
+            for count, k in enumerate(range(x[i, 0], x[i, 1], x[i, 2])):
+                out[i, 0], out[i, 1] = count, k
+                if count == 6:
+                    break
+        out[0, 2], out[1, 2] = len(range(0, sys.maxsize, 2)), len(range(x[0, 2], sys.maxsize, 5))
+
+    ends = -(2**63), -2, 0, 5, 2**63 - 1
+    x = np.array([(a, b, step) for a in ends for b in ends for step in (1, 3, -2, 2**62, -(2**63))])
+    agree(kernel, x, np.full((len(x), 3), -1))
 
 
 def test_powers_of_python_integers():
@@ -278,7 +291,7 @@ def test_casts_at_run_time_and_folded(sources):
     for source in sources:
         x = edges(source)
         if source in FLOATS:
-            x = np.concatenate([x, np.array([-3.9, 127.5, 250, 256, 2**31, 4e9, 2**63, 2**64]).astype(source)])
+            x = np.concatenate([x, np.array([-3.9, 127.5, 250, 256, 2**31, 4e9, 2.0**63, 2.0**64]).astype(source)])
         targets = [dtype for dtype in DTYPES if source not in COMPLEX or dtype.kind in "bc"]
         groups.append(([dtype.type for dtype in targets], [x], [converted(x, dtype) for dtype in targets]))
     constants = [(tuple(x[::3]), [np.zeros_like(e[::3]) for e in expected]) for _, (x,), expected in groups]

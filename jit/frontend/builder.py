@@ -172,7 +172,8 @@ def _is_conversion(node: ir.Op, *, outermost: bool, loaded: ir.Var) -> bool:
 
 def _differ(a: tuple[ir.Expr, ...], b: tuple[ir.Expr, ...]) -> ir.Expr:
     gaps = ((Linear.of(x) + Linear.of(y).scaled(-1)).expr() for x, y in zip(a, b, strict=True))
-    return functools.reduce(ops.either, (ops.negate(ops.equal(gap, 0)) for gap in gaps), ops.FALSE)
+    none: ir.Expr = ops.FALSE
+    return functools.reduce(ops.either, (ops.negate(ops.equal(gap, 0)) for gap in gaps), none)
 
 
 def _element(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> tuple[ir.Buffer, Hashable]:

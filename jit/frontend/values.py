@@ -6,6 +6,7 @@ time: a module, a function, a dtype, a string, None.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field

@@ -31,6 +31,7 @@ __all__ = [
     "GraphError",
     "GraphSnapshot",
     "HybridError",
+    "Mode",
     "ProviderError",
     "TaskGraph",
     "Temp",

@@ -23,6 +23,7 @@ from hybrid.view import (
     byte_range,
     checked_dtype,
     checked_size,
+    repeats_elements,
     require_writeable,
     wrap,
 )
@@ -58,19 +59,37 @@ class Array(View):
     def _copy(self, destination: int, source: int, nbytes: int) -> None:
         self.device.copy(destination, source, nbytes, foreign.streams([self._storage], self.device))
 
-    def _image(self, *, read: bool) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-        """Host bytes that stand for the array's whole range, and the array's elements among them."""
-        low, high = byte_range(self)
-        with host_memory("copying this array"):
-            raw = np.empty(high - low, np.uint8)
-        if read:
-            self._copy(address_of(raw), low, raw.size)
-        return raw, wrap(address_of(raw) + self._offset - low, self.shape, self.strides, self.dtype, raw)
-
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""
-        raw, elements = self._image(read=True)
-        return raw.view(self.dtype).reshape(self.shape) if elements.flags.c_contiguous else elements.copy()
+        low, high = byte_range(self)
+        with host_memory("copying this array"):
+            if high - low > 2 * self.nbytes and not repeats_elements(self):
+                values = np.empty(self.shape, self.dtype)
+                self._exchange(values, upload=False)
+                return values
+            raw = np.empty(high - low, np.uint8)
+            self._copy(address_of(raw), low, raw.size)
+            elements = wrap(address_of(raw) + self._offset - low, self.shape, self.strides, self.dtype, raw)
+            return raw.view(self.dtype).reshape(self.shape) if elements.flags.c_contiguous else elements.copy()
+
+    def _exchange(self, values: NDArray[Any], *, upload: bool) -> None:
+        """Copy these elements and no others, whose neighbours another thread may be writing."""
+        forwards: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in self.strides), ...)
+        order = sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))
+        ours, theirs = self[forwards].transpose(order), values[forwards].transpose(order)
+        packed = np.array(theirs, self.dtype, order="C", copy=None)
+        axes, width = list(zip(ours.shape, ours.strides, packed.strides, strict=True)), self.dtype.itemsize
+        while axes and (axes[-1][0] == 1 or axes[-1][1] == width):
+            width *= axes.pop()[0]
+        height, pitch, step = axes.pop(axes.index(max(axes))) if axes else (1, width, width)
+        streams = foreign.streams([self._storage], self.device)
+        for index in np.ndindex(*(extent for extent, _, _ in axes)) if self.size else ():
+            here = ours._offset + sum(k * stride for k, (_, stride, _) in zip(index, axes, strict=True))
+            there = address_of(packed) + sum(k * stride for k, (_, _, stride) in zip(index, axes, strict=True))
+            destination, source = ((here, pitch), (there, step))[:: 1 if upload else -1]
+            self.device.copy_rows(destination, source, width, height, streams)
+        if not upload and not np.may_share_memory(packed, theirs):
+            theirs[...] = packed
 
     def copy_from(self, source: Any) -> None:
         """Overwrite the elements with those of `source`, which broadcasts, and is cast within its kind or upwards."""
@@ -83,16 +102,12 @@ class Array(View):
             )
         if not foreign.is_array(source):  # Python's integers must fit
             values = _on_host(source, self.dtype)
-        low, high = byte_range(self)
-        if (values.shape, values.dtype) == (self.shape, self.dtype) and values.flags.c_contiguous and _dense(self):
-            self._copy(low, address_of(values), self.nbytes)
-            return
-        raw, elements = self._image(read=high - low > self.nbytes)
         try:
-            elements[...] = np.broadcast_to(values, self.shape)
+            values = np.broadcast_to(values, self.shape)
         except ValueError:
             raise GraphError(f"cannot copy an array of shape {values.shape} into one of shape {self.shape}") from None
-        self._copy(low, address_of(raw), raw.size)
+        with host_memory("copying this array"):
+            self._exchange(values, upload=True)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:

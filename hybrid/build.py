@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from hybrid import sources
 from hybrid.devices.base import Action, Command, Device, Queue
 from hybrid.devices.cpu import cores
-from hybrid.errors import DeviceError, GraphError, blame
+from hybrid.errors import GraphError, OutOfMemory, blame
 from hybrid.execution import Mirrors, Run
 from hybrid.graph import GraphSnapshot
 from hybrid.jit.program import Program, generate
@@ -153,9 +153,9 @@ class _Loader:
             return 0
         try:
             address, free = self.device.allocate(nbytes)
-        except DeviceError as error:
+        except OutOfMemory as error:
             listed = "; ".join(f"{label}: {format_bytes(size)}" for label, size in largest)
-            raise DeviceError(f"{error}. The largest parts are {listed}") from None
+            raise OutOfMemory(f"{error}. The largest parts are {listed}") from None
         self.resources.callback(free)
         return address
 
@@ -246,7 +246,8 @@ class _Loader:
     def _pin(self, piece: Piece) -> bool:
         storage = piece.mirror.members[0]._storage
         assert isinstance(storage, Memory)
-        return self.queue.pin(address_of(piece.host), piece.host.nbytes, storage.owner)
+        owner = storage.owner if storage.source is None else storage.source
+        return self.queue.pin(address_of(piece.host), piece.host.nbytes, owner)
 
     def _stage(self, pieces: list[Piece]) -> dict[int, NDArray[np.uint8]]:
         sizes = [round_up(piece.host.nbytes, 64) for piece in pieces]

@@ -18,6 +18,10 @@ class DeviceError(HybridError):
     """A device is missing, is out of memory, or failed while it ran a task."""
 
 
+class OutOfMemory(DeviceError, MemoryError):
+    """A device has no room for an allocation."""
+
+
 class ProviderError(HybridError):
     """A library is missing, or a provider failed."""
 
@@ -36,6 +40,8 @@ def blame(task: str, foreign: str | None = None) -> Iterator[None]:
 def host_memory(doing: str) -> Iterator[None]:
     try:
         yield
+    except OutOfMemory:
+        raise
     except MemoryError as error:
         raise DeviceError(f"out of memory on the host while {doing} ({error}). Use smaller arrays") from None
 

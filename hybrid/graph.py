@@ -46,6 +46,12 @@ class TaskGraph:
     def __repr__(self) -> str:
         return f"TaskGraph({self._name!r}, tasks={list(self._tasks)})"
 
+    def __copy__(self) -> TaskGraph:
+        """A graph to extend separately, over the same arrays."""
+        graph = TaskGraph(self._name)
+        graph._tasks, graph._declarations = dict(self._tasks), list(self._declarations)
+        return graph
+
     def _check_name(self, name: str) -> None:
         if not isinstance(name, str):
             raise GraphError(f"a task's first argument is its name, a string, not {type(name).__name__}")

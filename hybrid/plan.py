@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -21,6 +22,17 @@ from hybrid.graph import GraphSnapshot, TaskGraph
 from hybrid.planning.steps import Step
 from hybrid.ranges import Range
 from hybrid.view import require_writeable
+
+_plans: weakref.WeakSet[ExecutionPlan] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A thread that held one at the fork does not exist in the child."""
+    for plan in _plans:
+        plan._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 class ExecutionPlan:
@@ -47,6 +59,7 @@ class ExecutionPlan:
             raise GraphError(f"two graphs of this plan are named {name!r}. Give each its own name")
         self._device = select(device)
         self._lock = threading.RLock()
+        _plans.add(self)
         self._range = Range(f"plan {', '.join(self._names)}")
         resources = contextlib.ExitStack()
         self._release = weakref.finalize(self, self._device.release, resources.close)
@@ -88,6 +101,9 @@ class ExecutionPlan:
                     run.execute()
             finally:
                 named.pop()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
     def __getitem__(self, name: str) -> GraphHandle:
         """One graph of the plan, to execute alone."""

@@ -42,6 +42,8 @@ class Access(enum.Enum):
     WRITE = "write"
     """Every element is written, and none is read."""
     READ_WRITE = "read and write"
+    WRITE_MAY_READ = "write, and perhaps read"
+    """Every element is written. Whether it is read first is decided on the device."""
 
 
 @dataclass(frozen=True)

@@ -58,15 +58,15 @@ def _text(file: str, function: FunctionType) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _find(code: CodeType, file: str, text: str, line: int) -> Source:
-    if not text:
-        raise CompileError(
-            f"the source of {code.co_name!r} cannot be read from {file!r}. Define it in a file or a notebook cell, "
-            "not through exec, eval or standard input"
-        )
     found = _locate(code, file, text)
     if found is None:  # a reloaded module leaves its old text in linecache
         linecache.checkcache(file)
         found = _locate(code, file, "".join(linecache.getlines(file)))
+    if found is None and (not text or file == "<string>"):
+        raise CompileError(
+            f"the source of {code.co_name!r} cannot be read from {file!r}. Define it in a file or a notebook cell, "
+            "not through exec, eval or standard input"
+        )
     if found is None:
         raise CompileError(
             f"the text at {file}:{line} is not the function {code.co_name!r} that Python loaded. If the file was "

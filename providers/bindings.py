@@ -27,8 +27,8 @@ def load(name: str) -> tuple[Library, Any]:
         return library, importlib.import_module(f"nvmath.bindings.{name}")
     except ImportError as error:
         raise hy.ProviderError(
-            f"the bindings for {name} are missing ({error}). Install the cu13 or the cu12 extra, "
-            "as in pip install 'hybrid-cudax[cu13]'"
+            f"the bindings for {name} are missing ({error}). Install Hybrid's cu13 or cu12 extra, which "
+            "brings nvmath-python"
         ) from error
 
 

@@ -100,19 +100,20 @@ def _by_rows(view: View) -> bool:
 
 
 def _fold_batch(views: dict[str, View]) -> None:
-    """A batch against one `b` is one taller product, which the library tiles better."""
-    out, b = views["out"], views["b"]
-    if out.ndim == 2 or math.prod(b.shape[:-2]) > 1 or not b.size:
+    """Matrices that meet the same `b` make one taller product, which the library tiles better."""
+    out, b = views["out"], views["b"][(None,) * (views["out"].ndim - views["b"].ndim)]
+    kept = max((axis + 1 for axis, extent in enumerate(b.shape[:-2]) if extent > 1), default=0)
+    if kept == out.ndim - 2 or not b.size:
         return
-    rows = math.prod(out.shape[:-1])
-    tall = {
-        name: reshaped(views[name], rows, views[name].shape[-1]) for name in ("a", "out", "residual") if name in views
-    }
-    folded: dict[str, View] = {
-        name: view for name, view in tall.items() if view is not None and Matrix.of(view, by_columns=False)
-    }
-    if len(folded) == len(tall):
-        views.update(folded, b=b[(0,) * (b.ndim - 2)])
+    rows = math.prod(out.shape[kept:-1])
+    folded: dict[str, View] = {"b": b[(slice(None),) * kept + (0,) * (out.ndim - 2 - kept)]}
+    for name in views.keys() & {"a", "out", "residual"}:
+        view = views[name][(None,) * (out.ndim - views[name].ndim)]
+        tall = reshaped(view, *view.shape[:kept], rows, view.shape[-1])
+        if tall is None or not Matrix.of(tall, out.shape[:kept], by_columns=False):
+            return
+        folded[name] = tall
+    views.update(folded)
 
 
 def product(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:

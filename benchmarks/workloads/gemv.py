@@ -35,5 +35,5 @@ def measure(scale: float) -> Iterator[Result]:
             require_close(y, expected, 1e-6)
 
         theirs = peers.pytorch(lambda torch, a, x: torch.mv(a, x), a, x)
-        theirs |= {"cuBLAS in a CUDA graph": library.execute} if plan.device.kind == "cuda" else {}
+        theirs |= {"cuBLAS as a library task": library.execute} if plan.device.kind == "cuda" else {}
         yield race(f"{m:,} x {n:,} float32", plan.execute, check, theirs, 1.0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -11,8 +12,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import hybrid as hy
 from benchmarks import peers
@@ -22,41 +25,48 @@ TOKENS = 128
 _CACHES = "HYBRID_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 
 
-def _hybrid() -> float:
-    """From the weights on the device to the first result."""
+def _model() -> tuple[Any, Any, dict[str, NDArray[Any]], NDArray[Any]]:
+    """The example's module, and the same seeded weights and tokens in every process."""
     sys.path.insert(0, str(Path(__file__).parents[2] / "docs" / "examples"))
     embed = importlib.import_module("embed")
     config = embed.Config()
-    checkpoint = {name: random(shape, scale=0.05) for name, shape in embed.checkpoint_shapes(config).items()}
+    checkpoint = {
+        name: random(shape, np.float16, 0.05) + name.endswith("LayerNorm.weight")
+        for name, shape in embed.checkpoint_shapes(config).items()
+    }
+    return embed, config, checkpoint, rng.integers(0, config.vocabulary, (1, TOKENS), np.int32)
+
+
+def _hybrid() -> tuple[float, list[float]]:
+    """From the weights on the device to the first result."""
+    embed, config, checkpoint, ids = _model()
     weights = {name: hy.asarray(weight) for name, weight in embed.pack(config, checkpoint, np.float16).items()}
-    ids, lengths = rng.integers(0, config.vocabulary, (1, TOKENS), np.int32), np.array([TOKENS], np.int32)
-    out = np.empty((1, config.hidden), np.float32)
+    lengths, out = np.array([TOKENS], np.int32), np.empty((1, config.hidden), np.float32)
     start = time.perf_counter()
     with hy.ExecutionPlan(embed.build_graph(config, weights, ids, lengths, out)) as plan:
         plan.execute()
-        seconds = time.perf_counter() - start
-    require_close(np.linalg.norm(out, axis=1), np.ones(1), 1e-3)  # the tests check the values, on real weights
-    return seconds
+        return time.perf_counter() - start, out[0].tolist()
 
 
-def _pytorch() -> float:
+def _pytorch() -> tuple[float, list[float]]:
     torch, transformers = peers.load_torch(), importlib.import_module("transformers")
-    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
-    model = transformers.BertModel(config, add_pooling_layer=False).half().cuda().eval()
-    ids = torch.randint(0, config.vocab_size, (1, TOKENS), device="cuda")
+    importlib.import_module("torch._inductor.compile_fx")  # importing the compiler is not compiling
+    _, config, checkpoint, tokens = _model()
+    shape = {"hidden_size": config.hidden, "num_hidden_layers": config.layers, "intermediate_size": config.intermediate}
+    model = transformers.BertModel(transformers.BertConfig(**shape), add_pooling_layer=False)
+    model.load_state_dict({name: torch.from_numpy(weight) for name, weight in checkpoint.items()})
+    model, ids = model.half().cuda().eval(), torch.from_numpy(tokens).cuda()
     torch.cuda.synchronize()
     start = time.perf_counter()
     encode = torch.compile(lambda ids: torch.nn.functional.normalize(model(ids).last_hidden_state.mean(1)))
-    encode(ids).cpu()
-    return time.perf_counter() - start
+    embedding = encode(ids)[0].tolist()
+    return time.perf_counter() - start, embedding
 
 
-def _in_a_process(side: str, folder: Path) -> float:
-    caches = {name: str(folder / name) for name in _CACHES}
-    done = subprocess.run(
-        [sys.executable, "-m", __name__, side], env=os.environ | caches, stdout=subprocess.PIPE, check=True
-    )
-    return float(done.stdout.split()[-1])
+def _in_a_process(side: str, folder: Path) -> tuple[float, list[float]]:
+    environment = os.environ | {name: str(folder / name) for name in _CACHES}
+    done = subprocess.run([sys.executable, "-m", __name__, side], env=environment, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def _entries(folder: Path) -> set[tuple[Path, int]]:
@@ -66,17 +76,18 @@ def _entries(folder: Path) -> set[tuple[Path, int]]:
 def measure(scale: float) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        cold, before = _in_a_process("hybrid", folder), _entries(folder)
-        warm = _in_a_process("hybrid", folder)
+        (cold, first), before = _in_a_process("hybrid", folder), _entries(folder)
+        warm, second = _in_a_process("hybrid", folder)
         made = len(_entries(folder) - before)  # whatever is compiled or timed is written to the cache
         yield Result("warm", f"{warm:.2f} s, {made} of {len(before)} cache entries made anew", "none", not made)
         if peers.load_torch() is None or not importlib.util.find_spec("transformers"):
             yield Result("cold", f"{cold:.2f} s; no peer here")
             return
-        theirs = _in_a_process("pytorch", folder / "peer")
+        theirs, expected = _in_a_process("pytorch", folder / "peer")
+        require_close([first, second], np.array([expected] * 2), 1e-2)
         figure = f"{cold:.2f} s against torch.compile's {theirs:.2f} s, a ratio of {theirs / cold:.1f}"
         yield Result("cold", figure, "3", theirs >= 3 * cold)
 
 
 if __name__ == "__main__":
-    print({"hybrid": _hybrid, "pytorch": _pytorch}[sys.argv[1]]())
+    print(json.dumps({"hybrid": _hybrid, "pytorch": _pytorch}[sys.argv[1]]()))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import hybrid as hy
+from benchmarks import peers
 from benchmarks.harness import Call, Result, require_close, time_together
 
 
@@ -26,8 +27,8 @@ def _bare(plan: Any) -> Call:
     return lambda: (launch(executable, stream), wait(stream))
 
 
-def _case(nodes: int) -> Result:
-    x, graph = hy.zeros(1, np.int64), hy.TaskGraph("overhead")
+def _case(case: str, nodes: int, x: hy.Array) -> Result:
+    graph = hy.TaskGraph("overhead")
     for k in range(nodes):
         graph.task(f"increment {k}", increment, x)
     with hy.ExecutionPlan(graph) as plan:
@@ -42,11 +43,13 @@ def _case(nodes: int) -> Result:
         times = time_together({"Hybrid": plan.execute, **bare})
         check(500)
     if not bare:
-        return Result(f"{nodes} node(s)", "no peer here", times=times)
+        return Result(case, "no peer here", times=times)
     extra = times["Hybrid"].median - times["bare cuGraphLaunch"].median
-    return Result(f"{nodes} node(s)", f"{extra:+.2f} us over a bare launch", "at most 3 us", extra <= 3, times)
+    return Result(case, f"{extra:+.2f} us over a bare launch", "at most 3 us", extra <= 3, times)
 
 
 def measure(scale: float) -> Iterator[Result]:
-    yield _case(1)
-    yield _case(100)
+    yield _case("1 node", 1, hy.zeros(1, np.int64))
+    yield _case("100 nodes", 100, hy.zeros(1, np.int64))
+    if torch := peers.load_torch():  # its stream has to be followed, and its address checked
+        yield _case("1 node, on a PyTorch tensor", 1, hy.asarray(torch.zeros(1, dtype=torch.int64, device="cuda")))

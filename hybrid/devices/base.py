@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 LEGACY_STREAM = 1
 Action = Callable[[], None]
+Rows = tuple[int, int]
+"""The address of the first row, and the bytes from each row to the next."""
 Streams = Iterable[Callable[[], int | None]]
 
 
@@ -98,6 +100,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def copy(self, destination: int, source: int, nbytes: int, after: Streams = ()) -> None:
         """Copy between any two of host and device, after the work on some streams, and wait."""
+
+    @abc.abstractmethod
+    def copy_rows(self, destination: Rows, source: Rows, width: int, height: int, after: Streams = ()) -> None:
+        """As `copy`, for `height` evenly spaced runs of `width` bytes."""
 
     @abc.abstractmethod
     def zero(self, address: int, nbytes: int) -> None: ...

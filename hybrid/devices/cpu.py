@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.devices import cxx
-from hybrid.devices.base import Action, Command, Device, Queue, Streams
-from hybrid.errors import DeviceError
+from hybrid.devices.base import Action, Command, Device, Queue, Rows, Streams
+from hybrid.errors import DeviceError, OutOfMemory
 from hybrid.jit.program import Program
+from hybrid.jit.types import U8
 from hybrid.view import address_of, format_bytes, wrap
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class CpuDevice(Device):
                 raise MemoryError
             block = [np.empty(nbytes + 256, np.uint8)]
         except MemoryError:
-            raise DeviceError(
+            raise OutOfMemory(
                 f"out of memory on cpu: {format_bytes(nbytes)} is needed, and the machine has "
                 f"{format_bytes(self.memory_bytes)} in all. Use smaller arrays"
             ) from None
@@ -53,6 +54,10 @@ class CpuDevice(Device):
     def copy(self, destination: int, source: int, nbytes: int, after: Streams = ()) -> None:
         if nbytes:
             ctypes.memmove(destination, source, nbytes)
+
+    def copy_rows(self, destination: Rows, source: Rows, width: int, height: int, after: Streams = ()) -> None:
+        target, rows = (wrap(at, (height, width), (pitch, 1), U8, None) for at, pitch in (destination, source))
+        target[...] = rows
 
     def zero(self, address: int, nbytes: int) -> None:
         ctypes.memset(address, 0, nbytes)

@@ -70,7 +70,9 @@ class Placement:
         if place is None:
             return view
         storage, offset, strides = place
-        return View(storage, offset, view.shape, strides, view.dtype, view.writeable)
+        owner = view._storage.owner if isinstance(view._storage, Memory) else None
+        frozen = isinstance(owner, np.ndarray) and not owner.flags.writeable  # perhaps since it joined the graph
+        return View(storage, offset, view.shape, strides, view.dtype, view.writeable and not frozen)
 
 
 def place(views: Iterable[View], *, shares_host_memory: bool) -> Placement:

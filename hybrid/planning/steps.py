@@ -19,6 +19,7 @@ from hybrid.view import Memory, View, array_type, byte_range, identity, overlaps
 _USAGES = {
     Access.READ: Usage(reads=True, reads_first=True, reads_all_first=True),
     Access.WRITE: Usage(writes=True, overwrites=True),
+    Access.WRITE_MAY_READ: Usage(reads=True, writes=True, overwrites=True),
     Access.READ_WRITE: Usage(reads=True, writes=True, overwrites=True, reads_first=True, reads_all_first=True),
 }
 
@@ -72,6 +73,9 @@ def step(task: Task, placed: Callable[[View], View]) -> Step:
     operation = task.operation
     arguments = {name: Argument(placed(a.array), a.access) for name, a in operation.arguments.items()}
     with blame(task.name, foreign=operation.provider):
+        for name, argument in arguments.items():
+            if argument.access is not Access.READ:
+                require_writeable(argument.array, repr(name))
         provider = registry.find(operation.provider)
         parts = [] if operation.empty else provider.expand(replace(operation, arguments=arguments))
         calls = [

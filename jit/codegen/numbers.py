@@ -84,6 +84,11 @@ def bare(text: str) -> str:
     return text
 
 
+def _converted(type_: str, operand: str) -> str:
+    """Not `int(x)`: a compiler may take a condition that starts with `int(f(int(x), ...))` for a declaration."""
+    return f"(({type_}){operand})"
+
+
 class Expressions:
     """Each method gives text that can stand as an operand."""
 
@@ -117,7 +122,7 @@ class Expressions:
             return self._constant(expr)
         if expr.name == "select":
             chosen = "({} ? {} : {})".format(*map(self.operand, expr.args))
-            return chosen if self.type(*expr.args[1:]) == self.type(expr) else f"{self.type(expr)}{chosen}"
+            return chosen if self.type(*expr.args[1:]) == self.type(expr) else _converted(self.type(expr), chosen)
         if expr.name == "cast":
             return self._cast(expr)
         source = expr.args[0].dtype
@@ -171,7 +176,9 @@ class Expressions:
         if kind(source) == "f" and is_integer(dtype):
             low, high = (self.text(ir.Const(end, dtype)) for end in limits(dtype))
             return f"hy_saturate<{TYPES[dtype]}>({text}, {low}, {high})"
-        return text if source == dtype else f"{self.type(op)}({text})"
+        if source == dtype:
+            return text
+        return _converted(self.type(op), text if is_narrow(op.args[0].dtype) else self.operand(op.args[0]))
 
     def _narrow(self, op: ir.Op) -> str:
         """As NumPy does it: in float32, rounded once."""
@@ -216,8 +223,8 @@ class Expressions:
             symbol = "/" if op.name == "floor_divide" else "%"
         if symbol:
             a, b = map(self.operand, op.args)
-            text = f"({a if self.type(*op.args) == working else f'{working}({bare(a)})'} {symbol} {b})"
-            return text if working == result and op.dtype.itemsize >= 4 else f"{result}{text}"
+            text = f"({a if self.type(*op.args) == working else _converted(working, a)} {symbol} {b})"
+            return text if working == result and op.dtype.itemsize >= 4 else _converted(result, text)
         name = {"minimum": "min", "fmin": "min", "maximum": "max", "fmax": "max"}.get(op.name, op.name)
         text = self.call(f"hy_{name}<{working}>", *op.args)
-        return text if working == result else f"{result}({text})"
+        return text if working == result else _converted(result, text)

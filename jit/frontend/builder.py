@@ -50,7 +50,7 @@ class Builder:
         self.effects = 0
         """Counts the statements that write or print."""
         self._definitions: dict[ir.Expr, ir.Expr] = {}
-        self._together: _Together | None = None
+        self._together: list[_Together] = []
 
     def emit(self, stmt: ir.Stmt) -> None:
         self.effects += isinstance(stmt, (ir.Store, ir.Update, ir.Print))
@@ -95,6 +95,7 @@ class Builder:
     def load(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ir.Var:
         key = _element(buffer, indices)
         if key not in self.loads:
+            self._observe(buffer)
             self.loads[key] = ir.Var(buffer.name, buffer.type.dtype)
             self.emit(ir.Load(buffer, indices, (self.loads[key],)))
         return self.loads[key]
@@ -102,13 +103,20 @@ class Builder:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Round the stores of `y[a], y[b] = y[a] + u, y[b] + v`, so that the second is seen as an update too."""
-        outer, self._together = self._together, _Together(self.draft, dict(self.loads))
+        self._together.append(_Together(self.draft, dict(self.loads)))
         yield
-        self._together = outer
+        self._together.pop()
+
+    def _observe(self, buffer: ir.Buffer, *, writer: _Together | None = None, writes: bool = False) -> None:
+        """A target's index uses `buffer` between the stores of a tuple assignment, so they must run as written."""
+        for together in self._together:
+            if together is not writer and (writes or any(other is buffer for other, _, _ in together.stores)):
+                together.loads = {key: var for key, var in together.loads.items() if key[0] is not buffer}
 
     def store(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], value: ir.Expr) -> None:
         key = _element(buffer, indices)
-        together = self._together if self._together and self._together.draft is self.draft else None
+        together = self._together[-1] if self._together and self._together[-1].draft is self.draft else None
+        self._observe(buffer, writer=together, writes=True)
         loaded = self.loads.get(key)
         if value is loaded:  # as in `y[k] += 0`, where writing the old value back could undo another's update
             return

@@ -29,7 +29,8 @@ def _product(function: str, inputs: dict[str, View], out: View, alpha: Any, beta
     checks.dtype_in("out", out, _RESULTS[a.dtype], "Cast the result afterwards, in a kernel")
     on_device, numbers = checks.factors(computed_in(a.dtype), alpha=alpha, beta=beta)
     arguments = {key: Argument(view) for key, view in inputs.items()} | on_device
-    arguments["out"] = Argument(out, Access.WRITE if numbers.get("beta") == 0 else Access.READ_WRITE)
+    access = Access.WRITE_MAY_READ if "beta" in on_device else Access.READ_WRITE if numbers["beta"] else Access.WRITE
+    arguments["out"] = Argument(out, access)
     return Operation(Cublas.id, function, arguments, numbers | options, empty=not out.size)
 
 

@@ -150,9 +150,7 @@ class _Plan:
         if winner not in candidates:
             try:
                 times = self._time(candidates, in_place)
-            except hy.DeviceError as error:
-                if not str(error).startswith("out of memory"):
-                    raise
+            except MemoryError:
                 logging.getLogger("hybrid").warning("no room to time cuBLASLt's algorithms; taking its first choice")
                 self.chosen = next(iter(candidates.values()))
                 return

@@ -67,7 +67,7 @@ class CublasLt(Provider):
         result *= result.dtype.type(math.prod(scales, start=operation.options["alpha"]))
         for name in ("residual", "bias"):
             if name in arrays:
-                result += arrays[name].astype(result.dtype, copy=False)
+                result = result + arrays[name].astype(result.dtype, copy=False)
         if operation.options["activation"] == "relu":
             result = np.maximum(result, 0)
         elif operation.options["activation"] == "gelu_tanh":

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -259,3 +260,50 @@ def test_tensors_that_are_not_plain_memory_are_refused(torch):
     for tensor in (plain.conj(), plain.conj().imag, torch.ones(2).to_sparse(), torch.ones(2, device="meta")):
         with pytest.raises(hy.GraphError, match="task 't'"):
             hy.TaskGraph("g").task("t", double, tensor, blank(2))
+
+
+def test_a_strided_copy_moves_only_its_own_elements():
+    def increment(column):
+        for i in hy.parallel(len(column)):
+            column[i] += 1
+
+    table, done = hy.zeros((512, 512), np.float32), threading.Event()
+
+    def overwrite():
+        while not done.is_set():
+            table[:, 0].copy_from(1)
+
+    thread = threading.Thread(target=overwrite)
+    with hy.ExecutionPlan(hy.TaskGraph("g").task("increment", increment, table[:, 1])) as plan:
+        thread.start()
+        for _ in range(200):
+            plan.execute()
+        done.set()
+        thread.join()
+    assert (table[:, 1].numpy() == 200).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_views_copy_both_ways(seed):
+    rng = np.random.default_rng(seed)
+    for dtype in (np.int8, np.float32, np.complex128) * 5:
+        host = rng.integers(0, 100, (5, 7, 9)).astype(dtype)
+        array, order = hy.asarray(host), rng.permutation(3)
+        key = tuple(slice(int(rng.integers(0, 5)), None, int(rng.choice([1, 1, 2, 3, -1, -2]))) for _ in range(3))
+        view, expected = array[key].transpose(order), host[key].transpose(order)
+        assert (view.numpy() == expected).all()
+        expected[...] = rng.integers(0, 100, expected.shape)
+        view.copy_from(expected)
+        assert (array.numpy() == host).all()
+
+
+def test_a_wrapper_that_delegates_dlpack_to_an_array():
+    class Wrapper:
+        def __dlpack__(self, **options):
+            return array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return array.__dlpack_device__()
+
+    array = hy.asarray([1.0, 2.0])
+    assert hy.asarray(Wrapper()).numpy().tolist() == [1, 2]

@@ -159,3 +159,13 @@ def test_each_execution_follows_the_stream_that_an_interface_names(cupy, late_ad
             late_add(x, step)
 
     assert sums(OnlyInterface(x, stream=stream.ptr), write) == [1, 3, 6]
+
+
+@pytest.mark.parametrize("held", ["tensor", "pinned", "numpy"])
+def test_large_host_tensors_are_transferred_in_place(torch, held):
+    x = torch.ones(1 << 20, pin_memory=held == "pinned")
+    argument = x.numpy() if held == "numpy" else x
+    with hy.ExecutionPlan(hy.TaskGraph("g").task("t", double, argument, argument)) as plan:
+        assert "through a host buffer" not in plan.explain()
+        plan.execute()
+    assert (x == 2).all() and x.is_pinned() == (held == "pinned")

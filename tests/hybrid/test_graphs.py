@@ -227,3 +227,21 @@ def test_addresses_are_never_copied(duplicate):
         duplicate(hy.TaskGraph("g").task("t", double, numbers(), blank()))
     with hy.ExecutionPlan(moving(numbers(), blank())) as plan, pytest.raises(hy.GraphError, match="Build another"):
         duplicate(plan)
+
+
+def test_an_array_made_read_only_after_it_joined_the_graph():
+    def clear(x):
+        x[0] = 0
+
+    x = np.ones(1)
+    graph = hy.TaskGraph("g").task("clear", clear, x)
+    x.flags.writeable = False
+    with pytest.raises(hy.GraphError, match="task 'clear'.*read-only"):
+        hy.ExecutionPlan(graph)
+
+
+def test_a_copied_graph_is_extended_separately():
+    graph = hy.TaskGraph("g")
+    copy.copy(graph).task("extra", lambda: None)
+    with hy.ExecutionPlan(graph) as plan:
+        assert plan.steps == () and "g" in plan and "extra" not in plan

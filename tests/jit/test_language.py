@@ -215,6 +215,21 @@ def test_a_value_read_from_an_array_is_a_copy():
     agree(kernel, np.arange(9).reshape(3, 3), np.array([0]))
 
 
+def test_tuple_assignment_stores_from_left_to_right():
+    def kernel(w, at):
+        def bump(row):
+            row[1] += 10
+            return 2
+
+        a, b = at
+        w[0, a], w[0, b] = w[0, a] + 1, w[0, b] + 2
+        w[1, a], w[1, w[1, 0] % 4], w[1, b] = 6, 7, w[1, b] + 2
+        w[2, 0], w[2, w[2, 0] % 4], w[2, 0] = w[2, 0] + 1, 5, w[2, 0] + 1
+        w[3, a], w[3, bump(w[3])], w[3, 1] = 4, 5, w[3, 1] + 1
+
+    agree(kernel, np.arange(16).reshape(4, 4), np.array([0, 0]))
+
+
 Point = collections.namedtuple("Point", "x y")
 
 

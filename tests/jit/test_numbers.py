@@ -148,6 +148,16 @@ def test_indices_that_outgrow_32_bits():
     agree(kernel, np.arange(257).astype(np.int8), np.zeros((257, 5, 8), np.int64))
 
 
+def test_a_condition_made_of_casts_is_not_a_declaration():
+    def kernel(x, out):
+        for i in range(len(x)):
+            k = int(x[i])
+            if (k << (k & 3)) > 1 + k:
+                out[i] = 1
+
+    agree(kernel, np.arange(-4, 8, dtype=np.int8), np.zeros(12))
+
+
 def test_every_pair_of_types_promotes_as_in_numpy():
     def kernel(arrays, like, typed, out):
         for i, a in enumerate(arrays):

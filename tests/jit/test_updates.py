@@ -258,3 +258,39 @@ def test_complex_products_under_contention(where):
     keys, out = whole(5000, low=0, high=9), np.ones(9, np.complex128)
     run(kernel, keys, out, device=where)
     assert_same(out, np.array([1, 1j, -1, -1j])[np.bincount(keys) % 4])
+
+
+def test_updates_that_spell_their_index_twice(where):
+    def bucket(value):
+        if value < 0:
+            return 0
+        return value % 3 + 1
+
+    def kernel(x, y, z):
+        for i in hy.parallel(len(x)):
+            y[bucket(x[i])] = y[bucket(x[i])] + x[i]
+            z[int((x[i] - x[0]) / (x[1] + 20) * 3) % 8] = max(z[int((x[i] - x[0]) / (x[1] + 20) * 3) % 8], i)
+            y[x[i] % 4] += 0
+
+    agree(kernel, whole(3000), np.zeros(4, np.int32), np.zeros(8, np.int32), device=where)
+
+
+def test_updates_in_one_tuple_assignment(where):
+    """Where the two indices are equal, Python keeps only the second."""
+
+    def kernel(a, b, y, pair):
+        for i in hy.parallel(len(a)):
+            y[a[i]], y[b[i]] = y[a[i]] + 1, y[b[i]] - 1000
+            pair[0], pair[1] = pair[0] + a[i], pair[1] + b[i]
+
+    a, b = (whole(3000, low=0, high=5, seed=seed) for seed in (1, 2))
+    agree(kernel, a, b, np.zeros(5, np.int32), np.zeros(2, np.int64), device=where)
+
+
+def test_a_store_after_a_load_need_not_be_an_update(where):
+    def kernel(x, y):
+        old = y[1]
+        y[1] = np.int16(x[0])
+        y[0], y[2] = y[2], y[0] + old
+
+    agree(kernel, np.array([7], np.int8), np.arange(3, dtype=np.int16), device=where)

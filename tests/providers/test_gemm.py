@@ -176,3 +176,17 @@ def test_a_read_only_output_is_refused():
     out.flags.writeable = False
     with pytest.raises(hy.GraphError, match="task 'call'.*read-only"):
         call(cublas.gemm, np.ones((2, 2)), np.ones((2, 2)), out)
+
+
+def test_groups_that_share_an_operand_are_not_staged():
+    a, b, out = random((2, 6, 4, 8)), random((2, 1, 8, 5)), poisoned((2, 6, 4, 5))
+    assert "staging" not in call(cublas.gemm, a, b, out)
+    assert_close(out, exact(a) @ exact(b))
+
+
+def test_a_beta_on_the_device_may_leave_a_temporary_unread():
+    a, product, norm = random((4, 4)), hy.temp((4, 4), np.float32), poisoned(1)
+    graph = hy.TaskGraph("g").library_task("gemm", cublas.gemm, a, a, product, beta=np.zeros(1, np.float32))
+    with hy.ExecutionPlan(graph.library_task("norm", cublas.nrm2, product, norm)) as plan:
+        plan.execute()
+    assert_close(norm, [np.linalg.norm(exact(a) @ exact(a))])

@@ -145,3 +145,10 @@ def test_the_choice_is_timed_once_and_remembered(tmp_path, monkeypatch):
 def test_mistakes(dtypes, keywords, message):
     with pytest.raises(hy.GraphError, match=f"task 'call'.*{message}"):
         call(cublaslt.matmul, *map(np.ones, ((2, 3), (3, 4), (2, 4)), dtypes), **keywords)
+
+
+def test_a_staged_batch_of_one():
+    a, b, residual = random((3, 4)), hy.asarray(random((1, 4, 10)))[..., ::2], random((1, 3, 5))
+    out = hy.zeros((1, 3, 10), np.float32)[..., ::2]
+    call(cublaslt.matmul, a, b, out, residual=residual)
+    assert_close(out.numpy(), exact(a) @ exact(b) + exact(residual))

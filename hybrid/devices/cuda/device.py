@@ -10,10 +10,10 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from hybrid.devices.base import Action, Device, Queue, Streams
+from hybrid.devices.base import Action, Device, Queue, Rows, Streams
 from hybrid.devices.cuda import nvrtc
 from hybrid.devices.cuda.driver import Process, Unavailable, api, check
-from hybrid.errors import DeviceError
+from hybrid.errors import OutOfMemory
 from hybrid.view import format_bytes
 
 _listing = threading.Lock()
@@ -151,24 +151,47 @@ class CudaDevice(Device):
             result = cu.cuMemAlloc(-(-max(nbytes, 1) // 256) * 256)
             if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY or (result[0] and nbytes > self.memory_bytes):
                 free, total = map(format_bytes, check(cu.cuMemGetInfo()))
-                raise DeviceError(
+                raise OutOfMemory(
                     f"out of memory on {self}: {format_bytes(nbytes)} is needed, and {free} of {total} is free. "
                     "Use smaller arrays, or close other plans"
                 )
             address = int(check(result))
         return address, lambda: cu.cuMemFree(address)
 
+    @contextlib.contextmanager
+    def _at_once(self, after: Streams = ()) -> Iterator[Any]:
+        """A stream for work that is waited for at once."""
+        with self.current():
+            # Asking runs other libraries' code, which may come back here, so it precedes the lock.
+            others = {stream for current in after if (stream := current()) is not None}
+            with self._copying:
+                self._stream.follow(others)
+                try:
+                    yield self._stream.handle
+                finally:
+                    self._stream.wait()
+
     def copy(self, destination: int, source: int, nbytes: int, after: Streams = ()) -> None:
-        with self.current(), self._copying:
-            self._stream.follow({stream for current in after if (stream := current()) is not None})
+        with self._at_once(after) as stream:
             if nbytes:
-                check(self.cu.cuMemcpyAsync(destination, source, nbytes, self._stream.handle))
-            self._stream.wait()
+                check(self.cu.cuMemcpyAsync(destination, source, nbytes, stream))
+
+    def copy_rows(self, destination: Rows, source: Rows, width: int, height: int, after: Streams = ()) -> None:
+        cu = self.cu
+        with self._at_once(after) as stream:
+            if height == 1 or max(destination[1], source[1]) > self._attribute("MAX_PITCH"):
+                for row in range(height):
+                    check(cu.cuMemcpyAsync(*(at + row * pitch for at, pitch in (destination, source)), width, stream))
+                return
+            rows = cu.CUDA_MEMCPY2D()
+            rows.srcMemoryType = rows.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+            (rows.dstDevice, rows.dstPitch), (rows.srcDevice, rows.srcPitch) = destination, source
+            rows.WidthInBytes, rows.Height = width, height
+            check(cu.cuMemcpy2DAsync(rows, stream))
 
     def zero(self, address: int, nbytes: int) -> None:
-        with self.current(), self._copying:
-            check(self.cu.cuMemsetD8Async(address, 0, nbytes, self._stream.handle))
-            self._stream.wait()
+        with self._at_once() as stream:
+            check(self.cu.cuMemsetD8Async(address, 0, nbytes, stream))
 
     def compile(self, source: str, options: Sequence[str]) -> bytes:
         return nvrtc.build(source, "sm_{}{}".format(*self.compute_capability), options).cubin

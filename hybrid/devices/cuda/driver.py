@@ -10,7 +10,7 @@ from typing import Any
 from hybrid.devices.cuda.libraries import cuda_major, install_hint
 from hybrid.errors import DeviceError
 
-_STICKY = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719}
+_STICKY = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
 _FORKED = (
     "CUDA was started before this process forked, and cannot be used in the child. Use "
     "multiprocessing.get_context('spawn'), or fork before the first use of the GPU"

@@ -11,6 +11,7 @@ import inspect
 import linecache
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -77,7 +78,7 @@ def _find(code: CodeType, file: str, text: str, line: int) -> Source:
 
 def _locate(code: CodeType, file: str, text: str) -> Source | None:
     try:
-        functions, compiled = _parse(text, code.co_flags & __future__.annotations.compiler_flag)
+        functions = _parse(text, code.co_flags & __future__.annotations.compiler_flag)
     except (SyntaxError, ValueError):
         return None
     here = code.co_name, code.co_firstlineno
@@ -87,13 +88,10 @@ def _locate(code: CodeType, file: str, text: str) -> Source | None:
     moved = [place for place in functions if place[0] == code.co_name != "<lambda>" and not rewritten]
     loaded = _fingerprint(code)
     for place in (here, *moved):
-        nodes = [node for node in functions.get(place, ()) if _encloses(node, code)]
-        if len(nodes) > 1 and all(column is None for _, _, column, _ in code.co_positions()):
-            raise CompileError(
-                f"several lambdas share {file}:{here[1]}, and this Python keeps no columns. Give each its own line"
-            )
-        if nodes and (rewritten or loaded in map(_fingerprint, compiled.get(place, ()))):
-            return Source(file, tuple(text.split("\n")), nodes[-1])
+        # Lambdas that share a line and compile alike mean the same, so the first will do.
+        for node, compiled in functions.get(place, ()):
+            if rewritten or _fingerprint(compiled) == loaded:
+                return Source(file, tuple(text.split("\n")), node)
     return None
 
 
@@ -101,25 +99,29 @@ _Place = tuple[str, int]
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(
-    text: str, flags: int
-) -> tuple[dict[_Place, list[ast.FunctionDef | ast.Lambda]], dict[_Place, list[CodeType]]]:
-    """The functions of a file as syntax and as bytecode, outermost first, by name and first line."""
+def _parse(text: str, flags: int) -> dict[_Place, list[tuple[ast.FunctionDef | ast.Lambda, CodeType]]]:
+    """The functions of a file, each with its bytecode, by name and first line."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SyntaxWarning)  # Python gave them when it loaded the file
         tree = ast.parse(text)
+        lambdas = [(node, node.lineno, node.end_lineno) for node in ast.walk(tree) if isinstance(node, ast.Lambda)]
+        nodes: dict[_Place, ast.FunctionDef | ast.Lambda] = {}
+        # Bytecode's columns are unreliable, so each lambda gets a line number of its own while it compiles.
+        for number, (node, _, _) in enumerate(lambdas, len(text)):
+            node.lineno, node.end_lineno, nodes["<lambda>", number] = number, number + 1, node
         module = compile(tree, "<kernel>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    functions: dict[_Place, list[ast.FunctionDef | ast.Lambda]] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Lambda):
-            functions.setdefault(("<lambda>", node.lineno), []).append(node)
-        elif isinstance(node, ast.FunctionDef):
-            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            functions.setdefault((node.name, first), []).append(node)
-    compiled: dict[_Place, list[CodeType]] = {}
+    nodes |= {(each.name, _first_line(each)): each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)}
+    for node, first, last in lambdas:
+        node.lineno, node.end_lineno = first, last
+    functions = defaultdict(list)
     for code in _nested(module):
-        compiled.setdefault((code.co_name, code.co_firstlineno), []).append(code)
-    return functions, compiled
+        if found := nodes.get((code.co_name, code.co_firstlineno)):
+            functions[code.co_name, _first_line(found)].append((found, code))
+    return functions
+
+
+def _first_line(node: ast.FunctionDef | ast.Lambda) -> int:
+    return node.decorator_list[0].lineno if isinstance(node, ast.FunctionDef) and node.decorator_list else node.lineno
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -127,19 +129,6 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _nested(inner)
-
-
-def _encloses(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
-    """Several lambdas can share a line, so their columns decide."""
-    if isinstance(node, ast.FunctionDef):
-        return True
-    body = node.body
-    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-    return all(
-        start <= (line, column) and (last, last_column) <= end
-        for line, last, column, last_column in code.co_positions()
-        if line and last and column and last_column and (line, column) != (node.lineno, node.col_offset)
-    )
 
 
 _INCIDENTAL = frozenset(("PUSH_NULL", "EXTENDED_ARG", "NOP"))

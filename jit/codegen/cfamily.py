@@ -61,8 +61,8 @@ def _declarations(body: ir.Body) -> dict[tuple[int, ...], list[ir.Var]]:
 
 
 def _quoted(path: str) -> str:
-    """A file name as a string literal, whatever is in it."""
-    raw = path.encode(errors="replace")
+    """A file name as a string literal, whatever is in it. NVRTC copies it into PTX, where nothing is escaped."""
+    raw = re.sub(r'["\x00-\x1f]', "_", path).encode(errors="replace")
     return '"' + "".join(chr(c) if 32 <= c < 127 and chr(c) not in '"\\?' else f"\\{c:03o}" for c in raw) + '"'
 
 

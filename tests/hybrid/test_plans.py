@@ -184,14 +184,14 @@ def test_host_memory_stays_flat():
     def work(cycles):
         for _ in range(cycles):
             with hy.ExecutionPlan(pipeline(numbers(), hy.zeros(8, np.float32))) as plan:
-                for _ in range(50):
+                for _ in range(10):
                     plan.execute()
+        return footprint()
 
-    work(20)
-    objects, kernels = footprint()
-    work(200)
-    assert footprint()[0] < objects + 200
-    assert footprint()[1] <= kernels
+    # The interpreter's own caches fill at first, but a leak would grow in every stretch.
+    objects, kernels = zip(*(work(100) for _ in range(4)))
+    assert min(np.diff(objects)) < 100
+    assert kernels[-1] <= kernels[0]
 
 
 @pytest.mark.parametrize(

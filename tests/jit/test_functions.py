@@ -32,6 +32,8 @@ def compared(ufunc, a, b):
         return a != 0
     if ufunc is np.power and a.dtype.kind == "i":
         return b >= 0
+    if ufunc is np.hypot and a.dtype == np.float64:  # CUDA's may be an ulp high, which at the very top is infinity
+        return np.maximum(abs(a), abs(b)) != np.finfo(a.dtype).max
     return np.ones(len(a), bool)
 
 

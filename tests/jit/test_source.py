@@ -72,7 +72,7 @@ def test_a_reloaded_module_gives_its_new_code(tmp_path):
 
 def test_any_file_name_and_layout(tmp_path):
     text = 'if True:\n\t@(lambda f: f)\n\tdef kernel(out):\n\t\t"""é\nat the margin"""\n\x0c\n\t\tout[0] = \\\n  3\n'
-    assert result(load(tmp_path / "a b \\ ??) é.py", text)) == [3, 0]
+    assert result(load(tmp_path / 'a "b" \\ ??)\n é.py', text)) == [3, 0]
 
 
 def test_a_notebook_compiles_a_cell_one_statement_at_a_time():

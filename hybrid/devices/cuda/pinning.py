@@ -52,7 +52,7 @@ def pin(address: int, nbytes: int, owner: object, resources: contextlib.ExitStac
     cu = api()
     with _lock:
         if not _users[whole]:
-            if hasattr(root, "is_pinned") and root.is_pinned():
+            if hasattr(root, "data_ptr") and not cu.cuMemHostGetFlags(whole[0])[0]:  # PyTorch has locked it
                 return True
             (status,) = cu.cuMemHostRegister(*whole, cu.CU_MEMHOSTREGISTER_PORTABLE)
             if status:  # read-only pages, a limit on locked memory, or an overlap with another lock

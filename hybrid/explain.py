@@ -67,3 +67,5 @@ def _call(call: Call, program: Program | None, device: Device) -> Iterator[str]:
         yield f"      {entry.name}: {launch.blocks:,} x {launch.threads} threads{', cooperative' * launch.resident}"
     for span in call.traced.float64 if isinstance(call, KernelCall) else ():
         yield f"      promotes to float64 at {span.file}:{span.line}: {span.text.strip()}"
+    if isinstance(call, KernelCall) and call.traced.float64:
+        yield "      to stay in float32, cast with np.float32(...), and prefer NumPy's functions to math's"

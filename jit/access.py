@@ -92,6 +92,7 @@ def refuse_certain_faults(function: ir.Function) -> None:
         if isinstance(stmt, ir.Check) and swept is not None:
             form = Linear.of(stmt.value)
             wrong = [end for end in form.bounds if not stmt.allowed[0] <= end <= stmt.allowed[1]]
-            if wrong and all(atom in swept for atom in form.terms):
+            outside = form.bounds[0] > stmt.allowed[1] or form.bounds[1] < stmt.allowed[0]
+            if wrong and (outside or all(atom in swept for atom in form.terms)):
                 text = "".join(part if isinstance(part, str) else str(wrong[-1]) for part in stmt.site.parts)
                 raise CompileError(f"{text}. Check the arrays' shapes and the loop's extents", stmt.span)

@@ -288,9 +288,14 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     args = [substitute(arg, values) for arg in expr.args]
     if all(new is old for new, old in zip(args, expr.args, strict=True)):
         return expr
-    if expr.name == "cast":
-        return cast(args[0], expr.dtype)
-    return select(*args) if expr.name == "select" else apply(expr.name, *args)
+    return rebuild(expr, args)
+
+
+def rebuild(op: Op, args: Sequence[Expr]) -> Expr:
+    """The same operation on other operands."""
+    if op.name == "cast":
+        return cast(args[0], op.dtype)
+    return select(*args) if op.name == "select" else apply(op.name, *args)
 
 
 def rename(stmt: ir.Stmt, values: Mapping[Var, Expr], *, nested: bool = True) -> ir.Stmt:

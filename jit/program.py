@@ -14,7 +14,7 @@ from hybrid.jit.codegen.cuda import CudaPrinter
 from hybrid.jit.codegen.numbers import identifier
 from hybrid.jit.errors import CompileError, Span
 from hybrid.jit.frontend import translate
-from hybrid.jit.passes import host, launches, nests, simplify, split, state, updates
+from hybrid.jit.passes import host, launches, nests, simplify, split, state, updates, widen
 from hybrid.jit.types import C128, F64
 from hybrid.jit.verify import verify
 
@@ -91,8 +91,10 @@ def generate(traced: Trace, name: str, target: Target, *, optimize: bool = True)
             lowered, name = host.lower(body, memory), "task"  # no profiler shows the name, so tasks can share a binary
         entries: list[Entry] = []
         for launch in lowered:
-            body = nests.tidy_offsets(launch.body)
-            body = simplify.prune(simplify.reuse_loads(body) if optimize and target == "cuda" else body)
+            body = launch.body
+            if optimize and target == "cuda":
+                body = widen.widen(simplify.keep_in_registers(body))
+            body = simplify.prune(nests.tidy_offsets(body))
             verify(body, lowered=True)
             if ir.touched(body)[1] or ir.contains(body, ir.Intrinsic):
                 touched = set.union(*ir.touched(body))

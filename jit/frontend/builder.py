@@ -50,6 +50,7 @@ class Builder:
         self.effects = 0
         """Counts the statements that write or print."""
         self._definitions: dict[ir.Expr, ir.Expr] = {}
+        self._sources: dict[ir.Var, frozenset[ir.Var]] = {}
         self._together: list[_Together] = []
 
     def emit(self, stmt: ir.Stmt) -> None:
@@ -82,7 +83,7 @@ class Builder:
             return ops.cast(self.let(name, expr.args[0]), F64)
         var = ir.Var(name, expr.dtype, expr.bounds)
         self.emit(ir.Assign(var, expr))
-        self._definitions[var] = expr
+        self._definitions[var], self._sources[var] = expr, self._inputs(expr)
         return var
 
     def bind(self, name: str, value: Value) -> Value:
@@ -135,18 +136,17 @@ class Builder:
 
     def _as_update(self, value: ir.Expr, loaded: ir.Var) -> tuple[str, ir.Expr, ir.Var, ir.Expr] | None:
         """Recognise `value` as the element's own value, combined with others by one reducing operation."""
-        value = self._expand(value, loaded)
-        node, steps = value, []
-        while node is not loaded:
-            if not isinstance(node, ir.Op):
+        node, path = value, []
+        steps: list[tuple[str, ir.Expr]] = []
+        while (node := self._definitions.get(node, node)) is not loaded:
+            sides = [loaded in self._inputs(arg) for arg in node.args] if isinstance(node, ir.Op) else []
+            if not isinstance(node, ir.Op) or sum(sides) != 1:
                 return None
-            sides = [loaded in ir.variables(arg) for arg in node.args]
-            if not any(sides):
-                return None
-            if node.name in REDUCES_AS and sum(sides) == 1 and (sides[0] or node.name != "subtract"):
+            if node.name in REDUCES_AS and (sides[0] or node.name != "subtract"):
                 steps.append((node.name, node.args[sides.index(False)]))
             elif not _is_conversion(node, outermost=not steps, loaded=loaded):
                 return None
+            path.append((node, sides.index(True)))
             node = node.args[sides.index(True)]
         if len({REDUCES_AS[name] for name, _ in steps}) != 1:
             return None
@@ -155,19 +155,27 @@ class Builder:
         for name, term in reversed(steps):
             term = ops.apply("negative", ops.cast(term, dtype)) if name == "subtract" else ops.cast(term, dtype)
             operand = term if operand is None else ops.apply(op, operand, term)
+            operand = self.let("t", operand) if operand.size > LARGEST_EXPRESSION else operand
         assert operand is not None
-        old = loaded.fresh()
-        return op, operand, old, ops.substitute(value, {loaded: old})
+        value = old = loaded.fresh()
+        for link, side in reversed(path):
+            value = ops.rebuild(link, [value if k == side else arg for k, arg in enumerate(link.args)])
+        return op, operand, old, value
 
-    def _expand(self, expr: ir.Expr, loaded: ir.Var, depth: int = 8) -> ir.Expr:
-        """Write out the variables in `expr` that were computed from `loaded`."""
-        found: dict[ir.Var, ir.Expr] = {}
-        for var in dict.fromkeys(ir.variables(expr)):
-            if depth and var in self._definitions:
-                inner = self._expand(self._definitions[var], loaded, depth - 2)
-                if inner.size <= LARGEST_EXPRESSION and loaded in ir.variables(inner):
-                    found[var] = inner
-        return ops.substitute(expr, found)
+    def _inputs(self, expr: ir.Expr) -> frozenset[ir.Var]:
+        """The variables that `expr` is computed from, through any number of `let`s."""
+        return frozenset().union(*(self._sources.get(var) or (var,) for var in ir.variables(expr)))
+
+    def comes_from_a_float(self, expr: ir.Expr) -> bool:
+        pending, seen = [expr], set()
+        while pending:
+            for node in ir.nodes(pending.pop()):
+                if kind(node.dtype) == "f":
+                    return True
+                if isinstance(node, ir.Var) and node in self._definitions and node not in seen:
+                    seen.add(node)
+                    pending.append(self._definitions[node])
+        return False
 
 
 def _is_conversion(node: ir.Op, *, outermost: bool, loaded: ir.Var) -> bool:

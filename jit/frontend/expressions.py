@@ -138,11 +138,11 @@ def _chain(t: Translator, node: ast.BinOp) -> Value:
     value = t.evaluate(links[-1].left)
     for link in reversed(links):
         with t.at(link):
-            value = t.trim(binary(link.op, value, t.evaluate(link.right)))
+            value = t.trim(binary(t, link.op, value, t.evaluate(link.right)))
     return value
 
 
-def binary(op: ast.operator, left: Value, right: Value) -> Value:
+def binary(t: Translator, op: ast.operator, left: Value, right: Value) -> Value:
     if isinstance(op, ast.MatMult):
         raise CompileError("`@` is not supported in kernels. Write the loops, or add cublas.gemm as a library task")
     name = BINARY[type(op)]
@@ -153,6 +153,8 @@ def binary(op: ast.operator, left: Value, right: Value) -> Value:
         if len(left) * times > indexing.LONGEST_TUPLE:
             raise CompileError(f"a tuple repeats up to {indexing.LONGEST_TUPLE} items. Use hy.local(shape, dtype)")
         return left * times
+    if name == "power":
+        return numbers.power(t, left, right)
     return numbers.reducing(name, left, right) or typing.operate(name, scalar(left), scalar(right))
 
 
@@ -170,7 +172,7 @@ def branch(t: Translator, condition: ir.Expr, then: Callable[[], Value], otherwi
     if isinstance(a, Scalar) and isinstance(b, Scalar) and all(draft == [[]] for draft in drafts):
         return typing.choose(condition, a, b)
     t.builder.emit(ir.If(condition, *drafts))
-    return flow.join_results("choice", "this expression", edges)
+    return flow.join_results(flow.CHOICE, "this expression", edges)
 
 
 def short_circuit(t: Translator, node: ast.BoolOp, value_of: Callable[[ast.expr], Value]) -> Value:
@@ -240,7 +242,7 @@ def _attribute(t: Translator, owner: Value, name: str) -> Value:
         if not owner.weak:
             known |= {"dtype": owner.dtype, "conj": conjugate, "item": Method(lambda: numbers.item(owner))}
             known["astype"] = Method(lambda dtype: numbers.construct(dtype, owner))
-        hint = "Use the function of that name from math or NumPy"
+        hint = "Use an operator, or a function from math or NumPy"
     elif isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
         return getattr(owner, name)
     elif isinstance(owner, Partial):

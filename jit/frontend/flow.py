@@ -15,6 +15,10 @@ from hybrid.jit.frontend.values import Partial, Scalar, Unbound, Value, View, de
 from hybrid.jit.types import I64, is_integer, limits, within
 
 
+CHOICE = "the choice"
+"""Names the value of a conditional expression."""
+
+
 @dataclass(frozen=True)
 class Edge:
     """One path into a join: what the names hold on it, and the place for its assignments."""
@@ -65,7 +69,7 @@ def unify(name: str, values: Sequence[Value], *, pin: bool = False, varying: boo
     what = " on one path and ".join(kinds[:2]) + " on another" if len(kinds) > 1 else "a different object on each path"
     return Unbound(
         f"{name!r} is {what}. Only numbers, tuples of them and rows of one array can merge: "
-        "give it one kind of value, or move its use into each branch"
+        "give it one kind of value, or move its use into each branch. To swap two arrays, write both steps out"
     )
 
 
@@ -95,6 +99,8 @@ def copies(target: Value, value: Value, span: Span | None) -> Iterator[ir.Stmt]:
             yield ir.Assign(target.expr, typing.convert(value, target.dtype), span=span)
         except CompileError as error:
             advice = f"Start {target.expr.name!r} from a typed value, such as np.int64(...)"
+            if target.expr.name == CHOICE:
+                advice = "Give the constant a type of its own, as np.int64(...) does"
             raise CompileError(f"{error.message}. {advice}", span) from None
     elif isinstance(target, tuple):
         for inner, item in zip(target, value, strict=True):

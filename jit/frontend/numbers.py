@@ -26,6 +26,7 @@ from hybrid.jit.frontend.values import (
     scalar,
 )
 from hybrid.jit.reductions import REDUCES_AS
+from hybrid.jit.report import Field, Site
 from hybrid.jit.types import (
     BOOL,
     C128,
@@ -57,6 +58,22 @@ def reducing(name: str, left: Value, right: Value) -> Partial | None:
     if len(partials) == 2 or name not in REDUCES_AS or (name == "subtract" and partials[0] is right):
         raise misuse(partials[0].accumulator)
     return Partial(partials[0].accumulator, (*partials[0].steps, (name, right if partials[0] is left else left)))
+
+
+def power(t: Translator, base: Value, exp: Value) -> Scalar:
+    """In Python an integer's negative power is a float, but here the type cannot wait for the exponent's value."""
+    a, b = scalar(base), scalar(exp)
+    if not (a.weak and b.weak and a.dtype == b.dtype == I64) or ir.bounds(b.expr)[0] >= 0:
+        return typing.operate("power", a, b)
+    if t.builder.comes_from_a_float(b.expr):  # as in 10 ** math.floor(math.log10(x))
+        a = Scalar(ops.cast(a.expr, F64), weak=True)
+    result = typing.operate("power", a, b)
+    if result.dtype == I64:
+        site = Site(
+            ("the exponent ", Field(I64), " is negative. For a fraction, make the base a float"), t.builder.span
+        )
+        t.builder.emit(ir.Check(b.expr, (0, ir.bounds(b.expr)[1]), site))
+    return result
 
 
 def compare(t: Translator, name: str, left: Value, right: Value) -> Scalar:
@@ -291,7 +308,7 @@ def _sum(t: Translator, items: Value, start: Value = None) -> Scalar:
 
 FUNCTIONS: dict[Any, Callable[..., Value]] = {
     abs: lambda t, x: typing.operate("absolute", scalar(x)),
-    pow: lambda t, base, exp: typing.operate("power", scalar(base), scalar(exp)),
+    pow: power,
     divmod: lambda t, a, b: tuple(typing.operate(op, scalar(a), scalar(b)) for op in ("floor_divide", "remainder")),
     min: functools.partial(extreme, "min"),
     max: functools.partial(extreme, "max"),

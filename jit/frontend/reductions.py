@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from hybrid.jit import ir, ops
 from hybrid.jit.errors import CompileError
 from hybrid.jit.frontend import typing
-from hybrid.jit.frontend.values import Accumulator, Partial, Scalar, Value, misuse, scalar
+from hybrid.jit.frontend.values import Accumulator, Partial, Scalar, Value, is_static, misuse, scalar
 from hybrid.jit.reductions import REDUCES_AS, accumulator, combine
-from hybrid.jit.types import kind
+from hybrid.jit.types import I64, U64, is_integer, kind, limits, within
 
 if TYPE_CHECKING:
     from hybrid.jit.frontend.translator import Translator
@@ -53,11 +53,19 @@ def settle(target: Accumulator) -> tuple[tuple[ir.Var, ...], Value]:
     types = initial = _columns(target.initial)
     for _, operand, name, _ in target.contributions:
         types = [_result(name, total, item) for total, item in zip(types, _columns(operand), strict=True)]
-    totals = tuple(ir.Var(target.name, accumulator(total.dtype)) for total in types)
+    working = [total.dtype for total in types]
+    for _, operand, name, _ in target.contributions:
+        for k, value in enumerate(_columns(operand) if name in ("min", "max") else ()):
+            # A Python integer is compared as it is, and only the winner has to fit.
+            if value.weak and is_integer(working[k]) and working[k] != U64 and not is_static(value):
+                working[k] = working[k] if within(ir.bounds(value.expr), limits(working[k])) else I64
+    totals = tuple(ir.Var(target.name, accumulator(dtype)) for dtype in working)
 
     def widen(values: list[Scalar]) -> tuple[ir.Expr, ...]:
-        pairs = zip(values, types, strict=True)
-        return tuple(ops.cast(typing.convert(value, of.dtype), accumulator(of.dtype)) for value, of in pairs)
+        return tuple(
+            ops.cast(typing.convert(value, of.dtype if is_static(value) else dtype), accumulator(dtype))
+            for value, of, dtype in zip(values, types, working, strict=True)
+        )
 
     for place, operand, name, span in target.contributions:
         values = widen(_columns(operand))

@@ -99,7 +99,7 @@ def _augment(t: Translator, node: ast.AugAssign) -> None:
     with t.at(target):
         element = _element(t, target)
         old = indexing.read(t, element)
-    indexing.write(t, element, expressions.binary(node.op, old, t.evaluate(node.value)))
+    indexing.write(t, element, expressions.binary(t, node.op, old, t.evaluate(node.value)))
 
 
 def _element(t: Translator, target: ast.expr) -> View:

@@ -197,6 +197,8 @@ def extreme(name: str, a: Scalar, b: Scalar) -> Scalar:
     if kind(dtype) == "c":
         raise CompileError(f"complex numbers have no {name}. Compare their abs() or their .real")
     exact = not is_integer(dtype) or within(ops.hull(a.expr, b.expr), limits(dtype))
+    if not exact and dtype != U64 and not any(side.weak and isinstance(side.expr, Const) for side in (a, b)):
+        return Scalar(ops.cast(ops.apply(name, ops.cast(a.expr, I64), ops.cast(b.expr, I64)), dtype))
     if not exact:
         return choose(compare_integers("greater" if name == "max" else "less", b.expr, a.expr), b, a)
     return Scalar(ops.apply(name, convert(a, dtype), convert(b, dtype)), a.weak and b.weak)

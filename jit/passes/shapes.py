@@ -71,10 +71,10 @@ class Work:
 
     def unroll_in_team(self, size: int) -> int:
         """A short row is unrolled whole, so that it stays in registers from one loop to the next."""
+        if not self.exact:
+            return 1
         each = self.items // size
-        return (
-            max(each, 1) if self.exact and each <= self.most_unroll else min(self.most_unroll, 4 if self.exact else 1)
-        )
+        return max(each, 1) if each <= self.most_unroll else min(self.most_unroll, 4 if self.width > 1 else 16)
 
     def unroll_in_grid(self, reduces: bool) -> int:
         wanted = (4 if reduces else 1) * (1 if self.width > 1 else 4)

@@ -1,4 +1,4 @@
-"""Clean-ups that keep the meaning: jumps into branches, dead code, repeated loads."""
+"""Clean-ups that keep the meaning: jumps into branches, dead code, repeated loads and stores."""
 
 from __future__ import annotations
 
@@ -81,10 +81,28 @@ _Known = dict[tuple[ir.Buffer, Hashable], tuple[Linear, ir.Expr, bool]]
 """By element: its offset, its value, and whether a barrier has passed since."""
 
 
-def reuse_loads(body: ir.Body) -> ir.Body:
-    """Keep in registers what a thread has loaded or stored: a row is read once, however many loops cross it."""
+def keep_in_registers(body: ir.Body) -> ir.Body:
+    """Reuse what a thread has loaded or stored, so that a row moves once however many loops cross it."""
     counts = Counter(var for stmt in ir.walk(body) for var in ir.results(stmt))
-    return _reuse(body, {}, {var for var, count in counts.items() if count > 1})
+    changing = {var for var, count in counts.items() if count > 1}
+    return _drop_overwritten(_reuse(body, {}, changing), changing)
+
+
+def _drop_overwritten(body: ir.Body, changing: set[ir.Var]) -> ir.Body:
+    """All threads run this code, so where it does not read an array between two stores, none of them does."""
+    out: list[ir.Stmt] = []
+    later: dict[ir.Buffer, set[Hashable]] = defaultdict(set)
+    for stmt in reversed(body):
+        if isinstance(stmt, ir.Store) and changing.isdisjoint(ir.variables(*stmt.indices)):
+            start = Linear.of(stmt.indices[0])
+            keys = {(start + Linear({}, k)).key for k in range(len(stmt.values))}
+            if keys <= later[stmt.buffer]:
+                continue
+            later[stmt.buffer] |= keys
+        for buffer in list(later) if ir.escapes(stmt) else ir.touched([stmt])[0]:
+            later.pop(buffer, None)
+        out.append(ir.map_blocks(stmt, lambda block: _drop_overwritten(block, changing)))
+    return tuple(reversed(out))
 
 
 def _reuse(body: ir.Body, known: _Known, changing: set[ir.Var]) -> ir.Body:

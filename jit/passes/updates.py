@@ -74,6 +74,7 @@ def _distinct(loop: ir.Parallel, updates: Sequence[ir.Update]) -> bool:
     inside = ir.defined([loop])
     unknown: set[ir.Expr] = {index for index in loop.indices if ir.bounds(index)[1] > 0}
     axes = [[Linear.of(index) for index in axis] for axis in zip(*(u.indices for u in updates), strict=True)]
+    axes += _recombined(axes)
 
     def noisy(atom: ir.Expr) -> bool:
         return atom not in loop.indices and any(var in inside for var in ir.variables(atom))
@@ -94,6 +95,23 @@ def _distinct(loop: ir.Parallel, updates: Sequence[ir.Update]) -> bool:
             return False
         unknown -= found
     return True
+
+
+def _recombined(axes: Sequence[Sequence[Linear]]) -> list[list[Linear]]:
+    """Axes `e // n` and `e % n` together tell `e`, which then counts as one more axis."""
+    atoms = [
+        next(iter(forms[0].terms)) for forms in axes if len(forms[0].terms) == 1 and forms.count(forms[0]) == len(forms)
+    ]
+    parts = {(atom.name, atom.args) for atom in atoms if isinstance(atom, ir.Op)}
+    found = []
+    while whole := next(
+        (args for name, args in parts if name == "remainder" and ("floor_divide", args) in parts), None
+    ):
+        parts.remove(("remainder", whole))
+        if isinstance(whole[1], ir.Const) and whole[1].value:
+            found.append([Linear.of(whole[0])])
+            parts |= {(whole[0].name, whole[0].args)} if isinstance(whole[0], ir.Op) else set()
+    return found
 
 
 def _reducible(loop: ir.Parallel) -> Iterator[list[ir.Update]]:
@@ -173,6 +191,24 @@ def _refuse_races(loop: ir.Parallel) -> None:
             sources[stmt.targets[0]] = {stmt}
         elif isinstance(stmt, ir.Assign):
             sources[stmt.target] = loads
+        elif isinstance(stmt, ir.Update) and stmt.buffer not in own:
+            place = set(ir.variables(*stmt.indices))
+            others = [
+                other
+                for other in loop.body
+                if isinstance(other, ir.Access) and (other.buffer, other.indices) == (stmt.buffer, stmt.indices)
+            ]
+            if (
+                repeating - place
+                and place.isdisjoint(in_body)
+                and any(getattr(o, "op", None) != stmt.op for o in others)
+            ):
+                raise CompileError(
+                    f"several iterations of the parallel loop update this element of {stmt.buffer.name!r}, and also "
+                    "use it in another way, so the result would depend on their order. Use one operation and read "
+                    "the element after the loop, or use a plain `for`",
+                    stmt.span,
+                )
         elif isinstance(stmt, ir.Store) and stmt.buffer not in own:
             place = set(ir.variables(*stmt.indices))
             same = [load for load in loads if load.buffer is stmt.buffer and load.indices == stmt.indices]

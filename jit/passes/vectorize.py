@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from hybrid.jit import ir, ops
@@ -9,6 +10,11 @@ from hybrid.jit.linear import Linear
 
 WIDEST = 16
 """Bytes in the widest load."""
+
+
+def aligned_width(buffer: ir.Buffer, offset: Linear) -> int:
+    """How many elements one aligned instruction can carry, starting at `offset`."""
+    return math.gcd(offset.divisor, max(min(WIDEST, buffer.type.alignment) // buffer.type.dtype.itemsize, 1))
 
 
 class Lockstep:
@@ -53,16 +59,13 @@ class Lockstep:
 
     def width(self, access: ir.Stmt) -> int:
         """How many iterations' elements one aligned instruction can carry."""
-        if not isinstance(access, (ir.Load, ir.Store)) or _elements(access) > 1:
+        if not isinstance(access, (ir.Load, ir.Store)) or len(elements(access)) > 1:
             return 1
-        form, array = Linear.of(access.indices[0]), access.buffer.type
+        form = Linear.of(access.indices[0])
         rest = form.where(lambda atom: atom is not self.index)
         if form.terms.get(self.index) != 1 or self._varies(*rest.terms):
             return 1
-        width = max(min(WIDEST, array.alignment) // array.dtype.itemsize, 1)
-        while rest.divisor % width:
-            width //= 2
-        return width
+        return aligned_width(access.buffer, rest)
 
     def best_width(self) -> int:
         """How many consecutive iterations a thread should take."""
@@ -97,16 +100,17 @@ class Lockstep:
                 else:
                     each = [ops.rename(stmt, copy) for copy in copies]
                     width = min(self.width(stmt), len(each)) if consecutive else 1
-                    yield from each if width == 1 else (_merge(each[k : k + width]) for k in range(0, len(each), width))
+                    yield from each if width == 1 else (merge(each[k : k + width]) for k in range(0, len(each), width))
 
         return tuple(emit(self.body))
 
 
-def _elements(access: ir.Load | ir.Store) -> int:
-    return len(access.targets if isinstance(access, ir.Load) else access.values)
+def elements(access: ir.Load | ir.Store) -> tuple[ir.Expr, ...]:
+    return access.targets if isinstance(access, ir.Load) else access.values
 
 
-def _merge(parts: Sequence[ir.Stmt]) -> ir.Stmt:
+def merge(parts: Sequence[ir.Stmt]) -> ir.Stmt:
+    """One access for several of consecutive elements."""
     first = parts[0]
     assert isinstance(first, ir.Access)
     if isinstance(first, ir.Load):

@@ -146,3 +146,49 @@ def test_local_arrays_never_exceed_shared_memory():
 def test_the_source_does_not_vary():
     """Or the disk cache would miss."""
     assert len({hy.compile(*ORDINARY[name]).source for name in ["transposed gemv"] * 4}) == 1
+
+
+def test_serial_loops_and_neighbouring_elements_load_wide():
+    def kernel(x, pixels, out):
+        for i in hy.parallel(len(x)):
+            r, g, b, a = pixels[i]
+            running = r + g + b * a
+            for j in range(x.shape[1]):
+                running += x[i, j]
+                out[i, j] = running
+
+    ptx = hy.compile(kernel, temp(N, N, dtype=np.float16), temp(N, 4), temp(N, N)).ptx
+    accesses = re.findall(r"(?:ld|st)\.global\S*", ptx)
+    assert accesses and all(re.match(f"{WIDE_LOAD}|{WIDE_STORE}", access) for access in accesses)
+
+
+def test_a_row_that_is_written_twice_is_stored_once():
+    def kernel(x, out):
+        for i in hy.parallel(len(x)):
+            added = np.float32(0)
+            for j in hy.parallel(x.shape[1]):
+                out[i, j] = np.exp(x[i, j])
+                added += out[i, j]
+            for j in hy.parallel(x.shape[1]):
+                out[i, j] /= added
+
+    ptx = hy.compile(kernel, temp(N, N), temp(N, N)).ptx
+    assert ptx.count("st.global") == ptx.count("ld.global") > 0
+
+
+def test_interleaved_pairs_move_wide():
+    def rotate(x, cos, sin, out):
+        for t, d in hy.parallel(*cos.shape):
+            a, b = x[t, 2 * d], x[t, 2 * d + 1]
+            out[t, 2 * d], out[t, 2 * d + 1] = a * cos[t, d] - b * sin[t, d], a * sin[t, d] + b * cos[t, d]
+
+    ptx = hy.compile(rotate, *(temp(N, n, dtype=np.float16) for n in (128, 64, 64, 128))).ptx
+    assert all(re.match(f"{WIDE_LOAD}|{WIDE_STORE}", access) for access in re.findall(r"(?:ld|st)\.global\S*", ptx))
+
+
+def test_a_flat_index_split_in_two_needs_no_atomic():
+    def kernel(x, y):
+        for i in hy.parallel(len(x)):
+            y[i // 100, i % 100] += x[i]
+
+    assert not re.search(ATOMIC, hy.compile(kernel, temp(5000), temp(50, 100)).ptx)

@@ -352,3 +352,45 @@ def test_many_rows(where, shape):
     expected = (x + np.arange(shape[1]))[:, ::-1]
     run(reverse_rows, x, device=where)
     assert_same(x, expected)
+
+
+@with_and_without_optimizing
+def test_serial_loops_that_walk_rows(where, optimize):
+    def kernel(x, weights, sums, last):
+        for i in hy.parallel(len(x)):
+            running = np.int32(x[i, 0] + x[i, 1] * x[i, 2] - x[i, 3])
+            for j in range(x.shape[1]):
+                value = x[i, j]
+                running = running * 3 + value * weights[j] if value else running
+                sums[i, j] = running
+            last[i] = value + j
+
+    def case(dtype, columns):
+        x, sums = whole((5, columns), dtype), np.zeros((5, columns), np.int32)
+        return x, whole(columns, np.int32), sums, np.zeros(5, np.int64)
+
+    agree_on_each(where, kernel, [case(np.int8, 64), case(np.int32, 12), case(np.int16, 21)], optimize=optimize)
+
+
+def test_a_serial_loop_with_a_remainder(where):
+    def kernel(x, out):
+        running = np.int32(0)
+        for j in range(len(x)):
+            running += x[j]
+            out[j] = running
+
+    agree_on_each(where, kernel, [(whole(n, np.int16), np.zeros(n, np.int32)) for n in (3, 8, 23)])
+
+
+def test_a_store_that_others_read_before_it_is_overwritten(where):
+    def kernel(x, out, seen):
+        for i in hy.parallel(len(x)):
+            for j in hy.parallel(x.shape[1]):
+                out[i, j] = x[i, j]
+            for j in hy.parallel(x.shape[1]):
+                out[i, j] += 1
+            seen[i] = out[i, 77]
+            for j in hy.parallel(x.shape[1]):
+                out[i, j] *= 2
+
+    agree_on_each(where, kernel, [(whole((3, 128)), np.zeros((3, 128), np.int32), np.zeros(3, np.int32))])

@@ -386,3 +386,16 @@ def test_an_accumulator_takes_the_type_of_what_it_adds():
     out, typed = np.zeros(3), np.zeros(3, bool)
     run(kernel, np.array([0.25, 0.5, 0.125], np.float32), np.array([200, 100], np.uint8), out, typed)
     assert out.tolist() == [0.875, 44, 0.25] and typed.all()
+
+
+def test_an_integer_to_a_power_that_turns_out_negative():
+    def scales(x, out):
+        for i in hy.parallel(len(x)):
+            out[i] = 10 ** math.floor(math.log10(x[i])) + 2 ** math.ceil(math.log2(x[i]))
+
+    def counted(k, out):
+        out[0] = 2 ** int(k[0])
+
+    agree(scales, np.array([0.2, 0.003, 42.0]), np.zeros(3), rtol=1e-14)
+    with pytest.raises(hy.DeviceError, match="exponent -2 is negative"):
+        run(counted, np.array([-2]), np.zeros(1), device="cpu")

@@ -342,3 +342,17 @@ def test_many_grid_barriers(where):
     run(kernel, x, np.zeros_like(x), sums, device=where)
     assert_same(x, expected[0])
     assert_same(sums, expected[1])
+
+
+def test_interleaved_elements(where):
+    def kernel(x, keys, out):
+        for i in hy.parallel(len(x) // 4):
+            out[4 * i + 1] = x[4 * i]
+            out[4 * i] = x[4 * i + 1] + x[4 * i + 3]
+            out[4 * i + keys[i]] = 99
+            out[4 * i + 2] = x[4 * i + 2]
+            out[4 * i + 3] = 1
+            out[4 * i + 2] = -x[4 * i + 2]
+
+    cases = [(whole(256, t), whole(64, low=0, high=4), np.zeros(256, t)) for t in (np.int8, np.float16, np.float64)]
+    agree_on_each(where, kernel, cases)

@@ -296,3 +296,15 @@ def test_extrema_of_negated_integers(where):
         return x
 
     agree_on_each(where, kernel, [(values(t), np.zeros((64, 4), np.int64)) for t in (np.int8, np.int16, np.int32)])
+
+
+def test_only_the_winning_python_integer_has_to_fit(where):
+    def kernel(out):
+        small, large = np.uint8(255), np.int32(99)
+        for i in hy.parallel(256):
+            small, large = min(small, i + 3), min(large, 2**32 * (i + 1))
+        out[0], out[1] = small, large
+
+    out = np.zeros(2, np.int64)
+    run_each(where, kernel, [(out,)])
+    assert out.tolist() == [3, 99]

@@ -294,3 +294,44 @@ def test_a_store_after_a_load_need_not_be_an_update(where):
         y[0], y[2] = y[2], y[0] + old
 
     agree(kernel, np.array([7], np.int8), np.arange(3, dtype=np.int16), device=where)
+
+
+def test_long_updates_and_wider_operands(where):
+    def kernel(x, keys, y, z, top):
+        for i in hy.parallel(len(x)):
+            v = x[i]
+            y[keys[i]] = (
+                y[keys[i]]
+                + 2 * v * v
+                + 3 * v * v
+                + 4 * v * v
+                + 5 * v * v
+                + 6 * v * v
+                + 7 * v * v
+                + 8 * v * v
+                - v * v * v
+            ) - (9 * v * v + 1)
+            t = z[keys[i]]
+            for step in (1, 2, 3, 4, 5, 6):
+                t = t + step * v
+            z[keys[i]] = t
+            top[keys[i]] = max(top[keys[i]], int(v) * i)
+
+    keys = whole(2000, low=0, high=3)
+    agree(kernel, whole(2000), keys, *(np.zeros(3, np.int32) for _ in range(3)), device=where)
+
+
+def test_a_shared_element_that_is_also_used_otherwise_is_refused(where):
+    def compact(x, count, out):
+        for i in hy.parallel(len(x)):
+            out[count[0]] = x[i]
+            count[0] += 1
+
+    def mixed(x, count, out):
+        for i in hy.parallel(len(x)):
+            count[0] += x[i]
+            count[0] *= 2
+
+    for kernel in (compact, mixed):
+        with pytest.raises(hy.CompileError, match="depend on their order"):
+            run(kernel, whole(8), np.zeros(1, np.int32), whole(8), device=where)

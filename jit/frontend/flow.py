@@ -14,7 +14,6 @@ from hybrid.jit.frontend.builder import Draft
 from hybrid.jit.frontend.values import Partial, Scalar, Unbound, Value, View, describe, is_static, misuse
 from hybrid.jit.types import I64, is_integer, limits, within
 
-
 CHOICE = "the choice"
 """Names the value of a conditional expression."""
 

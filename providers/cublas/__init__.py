@@ -31,7 +31,8 @@ def _product(function: str, inputs: dict[str, View], out: View, alpha: Any, beta
     arguments = {key: Argument(view) for key, view in inputs.items()} | on_device
     access = Access.WRITE_MAY_READ if "beta" in on_device else Access.READ_WRITE if numbers["beta"] else Access.WRITE
     arguments["out"] = Argument(out, access)
-    return Operation(Cublas.id, function, arguments, numbers | options, empty=not out.size)
+    idle = numbers == {"alpha": 0, "beta": 1}  # the library returns at once, and so records nothing
+    return Operation(Cublas.id, function, arguments, numbers | options, empty=idle or not out.size)
 
 
 @operation
@@ -102,7 +103,7 @@ def axpy(alpha: Any, x: Any, y: Any) -> Operation:
     x, y = _pair(x, y)
     on_device, numbers = checks.factors(computed_in(x.dtype), alpha=alpha)
     arguments = {"x": Argument(x), "y": Argument(y, Access.READ_WRITE), **on_device}
-    return Operation(Cublas.id, "axpy", arguments, numbers, empty=not x.size)
+    return Operation(Cublas.id, "axpy", arguments, numbers, empty=numbers == {"alpha": 0} or not x.size)
 
 
 @operation
@@ -111,4 +112,5 @@ def scal(alpha: Any, x: Any) -> Operation:
     (x,) = checks.arrays(x=x)
     checks.dtype_in("x", x, _FLOATS)
     on_device, numbers = checks.factors(computed_in(x.dtype), alpha=alpha)
-    return Operation(Cublas.id, "scal", {"x": Argument(x, Access.READ_WRITE), **on_device}, numbers, empty=not x.size)
+    arguments = {"x": Argument(x, Access.READ_WRITE), **on_device}
+    return Operation(Cublas.id, "scal", arguments, numbers, empty=numbers == {"alpha": 1} or not x.size)

@@ -152,3 +152,10 @@ def test_a_staged_batch_of_one():
     out = hy.zeros((1, 3, 10), np.float32)[..., ::2]
     call(cublaslt.matmul, a, b, out, residual=residual)
     assert_close(out.numpy(), exact(a) @ exact(b) + exact(residual))
+
+
+def test_a_scale_of_zero():
+    a, residual = random((16, 16), E4M3), random((16, 16), BF16)
+    expected = exact(residual)
+    call(cublaslt.matmul, a, a.T, residual, residual=residual, scale_a=0)
+    assert_close(residual, expected)

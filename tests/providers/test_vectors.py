@@ -141,3 +141,23 @@ def test_a_norm_does_not_overflow_early():
 def test_mistakes(op, args, message):
     with pytest.raises(hy.GraphError, match=f"task 'call'.*{message}"):
         call(op, *args)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex128])
+@pytest.mark.parametrize("alpha", [0, 1])
+@pytest.mark.parametrize("beta", [0, 1, 2])
+def test_factors_for_which_the_library_takes_a_shortcut(dtype, alpha, beta):
+    a, x, y, z, w, c = (random(shape, dtype) for shape in ((4, 4), 4, 4, 4, 4, (4, 4)))
+    expected = [alpha * exact(a) @ exact(x) + beta * exact(y), alpha * exact(x) + exact(z), alpha * exact(w)]
+    expected.append(alpha * exact(a) @ exact(a) + beta * exact(c))
+    graph = (
+        hy.TaskGraph("g")
+        .library_task("gemv", cublas.gemv, a, x, y, alpha=alpha, beta=beta)
+        .library_task("axpy", cublas.axpy, alpha, x, z)
+        .library_task("scal", cublas.scal, alpha, w)
+        .library_task("gemm", cublas.gemm, a, a, c, alpha=alpha, beta=beta)
+    )
+    with hy.ExecutionPlan(graph) as plan:
+        plan.execute()
+    for actual, wanted in zip((y, z, w, c), expected):
+        assert_close(actual, wanted)

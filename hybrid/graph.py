@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from hybrid import control, foreign
@@ -24,6 +24,7 @@ from hybrid.task import (
     Rule,
     Task,
     is_operation,
+    map_tasks,
     size,
     unwrapped,
 )
@@ -127,6 +128,19 @@ class TaskGraph:
                     require_writeable(argument.array, repr(key))
             return self._add(LibraryTask(name, operation))
 
+    def pin(self, *names: str) -> Self:
+        """Run these tasks as they are written: each in a step of its own, and a library task in its own library."""
+        pinned = {}
+        for name in names:
+            if not isinstance(name, str) or name not in self._tasks:
+                raise GraphError(
+                    f"graph {self._name!r} has no task named {name!r} to pin. Add the task first; one in the body of "
+                    "a loop or a branch is pinned in the body's graph"
+                )
+            pinned[name] = _pinned(self._tasks[name])
+        self._tasks |= pinned
+        return self
+
     def loop_while(
         self,
         name: str,
@@ -199,6 +213,15 @@ class TaskGraph:
     def snapshot(self) -> GraphSnapshot:
         """An immutable copy. It shares the arrays, and does not see tasks that are added later."""
         return GraphSnapshot(self._name, tuple(self._tasks.values()), tuple(self._declarations.values()), self._size)
+
+
+def _pinned(task: Task) -> Task:
+    """A loop or a branch stands for all the tasks in it. Raw CUDA always runs as it is written."""
+
+    def change(each: Task) -> Task:
+        return replace(each, pinned=True) if isinstance(each, (KernelTask, LibraryTask)) else each
+
+    return map_tasks([task], change)[0]
 
 
 def _values(array: Any, rule: Rule) -> Any:

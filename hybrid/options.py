@@ -10,5 +10,7 @@ class Options:
     cuda_graph: bool
     optimize: bool
     checked: bool
+    deterministic: bool
+    concurrent: bool
     memory_limit: int | None
     batch: int | None

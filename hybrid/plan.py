@@ -39,6 +39,8 @@ class ExecutionPlan:
     `device` is "cuda", "cuda:1" or "cpu"; None reads HYBRID_DEVICE, and otherwise takes CUDA if it
     is present. `cuda_graph=False` launches the same steps one by one. `optimize=False` turns off
     every optimisation. `checked=True` checks indices, divisors and asserts, a step at a time.
+    `deterministic=True` gives the same bits in every plan of these graphs, or refuses.
+    `concurrent=True` lets independent steps of a CUDA Graph run side by side.
     A plan that needs more than `memory_limit`, in bytes or as in "2GB", is refused. Host arrays that
     are larger than `batch` are streamed through their graph, some rows at a time.
     """
@@ -51,6 +53,8 @@ class ExecutionPlan:
         cuda_graph: bool = True,
         optimize: bool = True,
         checked: bool = False,
+        deterministic: bool = False,
+        concurrent: bool = False,
         memory_limit: int | str | None = None,
         batch: int | str | None = None,
     ) -> None:
@@ -64,7 +68,9 @@ class ExecutionPlan:
             raise GraphError(f"two graphs of this plan are named {name!r}. Give each its own name")
         limit = None if memory_limit is None else sizes.parse(memory_limit, "memory_limit")
         most = None if batch is None else sizes.parse(batch, "batch")
-        self._options = Options(bool(cuda_graph), bool(optimize), bool(checked), limit, most)
+        self._options = Options(
+            bool(cuda_graph), bool(optimize), bool(checked), bool(deterministic), bool(concurrent), limit, most
+        )
         launches.sweep()
         self._commons = commons = self._find_commons(device)
         self._device, self._queue, self._launches = commons.device, commons.queue, commons.launches

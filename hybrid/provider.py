@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -24,6 +24,7 @@ __all__ = [
     "Access",
     "Argument",
     "Context",
+    "Epilogue",
     "Kernel",
     "Library",
     "Operation",
@@ -112,6 +113,24 @@ class Kernel:
     args: tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class Epilogue:
+    """The elementwise tasks that follow an operation, as `out = function(scale * result + sum(addends))`.
+
+    `result` is the operation's argument "out". Nothing else needs its values, so they need not be stored.
+    """
+
+    out: View
+    """It has the result's shape, and any float dtype and strides. It may be the result, or share memory with inputs."""
+    scale: float = 1.0
+    addends: tuple[View, ...] = ()
+    """Each has the result's shape, with stride 0 along the axes over which it is broadcast. None overlaps the result."""
+    function: ScalarFunction | None = None
+    """Of a float64 if the result is one, and otherwise of a float32. None is the identity."""
+    activation: str | None = None
+    """The name of `function`, if it is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh". All keep NaN."""
+
+
 class Session(Protocol):
     """What a plan lends to a provider's context. `scratch` and `time` are for use inside `prepare`."""
 
@@ -194,3 +213,17 @@ class Provider(abc.ABC):
         Stage what the library cannot take through `hy.temp` arrays. This runs for every device.
         """
         return [operation]
+
+    def absorb(self, operation: Operation, epilogue: Epilogue) -> Iterable[Operation | str]:
+        """Operations, of any provider, that each do the work of both. The best guess comes first.
+
+        One may skip the rounding of the result, and must change nothing else. A string says why a way does not fit.
+        """
+        return ()
+
+    def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
+        """Other ways to carry out `operation`, under names that hold in any process. A plan on a GPU times them.
+
+        Loop-style kernels among them can fuse with their neighbours. Leave out what cannot win, as each is compiled.
+        """
+        return {}

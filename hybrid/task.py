@@ -66,6 +66,7 @@ class KernelTask:
     implicit: bool = False
     """The plan added it for a Param."""
     rows: Rows | None = None
+    pinned: bool = False
 
     @staticmethod
     def of(
@@ -112,6 +113,7 @@ class RawTask:
 class LibraryTask:
     name: str
     operation: Operation
+    pinned: bool = False
 
     def views(self) -> Iterator[View]:
         return (argument.array for argument in self.operation.arguments.values())

@@ -124,7 +124,7 @@ class Epilogue:
     """It has the result's shape, and any float dtype and strides. It may be the result, or share memory with inputs."""
     scale: float = 1.0
     addends: tuple[View, ...] = ()
-    """Each has the result's shape, with stride 0 along the axes over which it is broadcast. None overlaps the result."""
+    """Each has the result's shape, with stride 0 along the axes where it is broadcast. None overlaps the result."""
     function: ScalarFunction | None = None
     """Of a float64 if the result is one, and otherwise of a float32. None is the identity."""
     activation: str | None = None

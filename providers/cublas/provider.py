@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.provider import Argument, Context, Kernel, Library, Operation, Provider, Session, View, same_view
-from hybrid.providers import bindings
+from hybrid.provider import Argument, Context, Epilogue, Kernel, Library, Operation, Provider, Session, View, same_view
+from hybrid.providers import absorption, bindings, epilogues, tiles
 from hybrid.providers.bindings import computed_in
+from hybrid.providers.cublas import vectors
 from hybrid.providers.cublas.calls import CublasContext
 from hybrid.providers.matrices import Matrix, product, stage_product
+from hybrid.providers.products import Product
 from hybrid.providers.staging import Stage, reshaped
 
 
@@ -45,6 +47,18 @@ class Cublas(Provider):
         if "out" in operation:
             _stage_vectors(stage, ["out"])
         return stage.steps()
+
+    def absorb(self, operation: Operation, epilogue: Epilogue) -> Iterable[Operation | str]:
+        return absorption.absorb(self, operation, epilogue) if "a" in operation else ()
+
+    def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
+        if "a" not in operation:
+            return vectors.alternatives(operation)
+        ways = tiles.alternatives(operation)
+        if operation.function == "gemm":  # cuBLAS trusts its heuristic, where cuBLASLt's algorithms are timed
+            matmul = epilogues.attempt(lambda: absorption.as_matmul(Product.of(operation)))
+            ways |= {} if isinstance(matmul, str) else {"cuBLASLt": [matmul]}
+        return ways
 
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         dtype = computed_in(next(iter(arrays.values())).dtype)

@@ -66,7 +66,7 @@ def matmul(
     if scales:
         checks.dtype_in("a", a, _FLOAT8, "Scales are for float8; cublas.gemm has alpha")
     on_device, numbers = checks.factors(F32, **scales)
-    alpha = computed_in(a.dtype).type(np.prod(list(numbers.values())))
-    options = {"activation": activation, "alpha": alpha, "tf32": bool(tf32)}
+    alpha, beta = map(computed_in(a.dtype).type, (np.prod(list(numbers.values())), residual is not None))
+    options = {"activation": activation, "alpha": alpha, "beta": beta, "tf32": bool(tf32)}
     rows = checks.product_rows(arguments)
     return Operation(CublasLt.id, "matmul", arguments | on_device, options, empty=not out.size, rows=rows)

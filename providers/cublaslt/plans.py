@@ -42,9 +42,9 @@ class CublasLtContext(Context):
             plan = _Plan(self, operation)
             plan.choose(key, addresses)
             self._plans[key] = plan
-        plan, alpha = self._plans[key], np.array(operation.options["alpha"])
+        plan, factors = self._plans[key], [np.array(operation.options[name]) for name in ("alpha", "beta")]
         return Launch(
-            lambda at, workspace: plan.launch(plan.chosen, at, alpha, workspace),
+            lambda at, workspace: plan.launch(plan.chosen, at, factors, workspace),
             addresses,
             int(plan.chosen["workspace_size"][0]),
         )
@@ -62,7 +62,7 @@ class _Plan:
         self.matrices = layouts(views)
         self.chosen: Any = None
         api, working = self.api, computed_in(views["a"].dtype)
-        self.beta = np.array("residual" in views, working)
+        self.units = np.array(1, working), np.array("residual" in views, working)
         self.descriptor = api.matmul_desc_create(
             compute_type(views["a"].dtype, operation.options["tf32"]), DATA_TYPES[working]
         )
@@ -100,11 +100,12 @@ class _Plan:
         for name in _POINTERS.keys() & addresses.keys():
             self._describe(_POINTERS[swapped.get(name, name)], addresses[name])
 
-    def launch(self, candidate: Any, addresses: Mapping[str, int], alpha: Any, workspace: int) -> None:
+    def launch(self, candidate: Any, addresses: Mapping[str, int], factors: Any, workspace: int) -> None:
         self._point(addresses)
+        alpha, beta = factors
         a, b, c, d = ((addresses[name], layout) for name, layout in zip(self.order, self.layouts, strict=True))
         self.api.matmul(
-            *(self.context.handle, self.descriptor, alpha.ctypes.data, *a, *b, self.beta.ctypes.data, *c, *d),
+            *(self.context.handle, self.descriptor, alpha.ctypes.data, *a, *b, beta.ctypes.data, *c, *d),
             *(candidate.ctypes.data, workspace, int(candidate["workspace_size"][0]), self.context.session.stream),
         )
 
@@ -138,14 +139,14 @@ class _Plan:
         return [found[k : k + 1] for k in range(count[0]) if found["state"][k] == 0]
 
     def choose(self, key: str, addresses: Mapping[str, int]) -> None:
-        session, one = self.context.session, np.ones((), self.beta.dtype)
+        session = self.context.session
         candidates = {candidate["algo"].tobytes().hex(): candidate for candidate in self._candidates(addresses)}
         self.chosen = tuning.fastest(
             session,
             key,
             candidates,
             self.views,
-            lambda candidate, scratch, workspace: self.launch(candidate, scratch, one, workspace),
+            lambda candidate, scratch, workspace: self.launch(candidate, scratch, self.units, workspace),
             lambda candidate: int(candidate["workspace_size"][0]),
         )
         if self.chosen is None:

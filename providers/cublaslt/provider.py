@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hybrid as hy
-from hybrid.provider import Argument, Context, Kernel, Library, Operation, Provider, Session, same_view
-from hybrid.providers import bindings
+from hybrid.provider import Argument, Context, Epilogue, Kernel, Library, Operation, Provider, Session, same_view
+from hybrid.providers import absorption, bindings, tiles
 from hybrid.providers.bindings import F32
 from hybrid.providers.cublaslt.plans import CublasLtContext
 from hybrid.providers.matrices import product, stage_product
@@ -48,7 +48,7 @@ class CublasLt(Provider):
                 stage.copy("residual", "shape, type or overlap", out.shape, dtype=out.dtype)
         if merge:
             rows = views["residual"].reshape(-1, out.shape[-1]) if "residual" in operation else None
-            views["residual"] = hy.temp(out.shape, F32)
+            views["residual"], stage.options["beta"] = hy.temp(out.shape, F32), F32.type(1)
             args = views.pop("bias"), rows, views["residual"].reshape(-1, out.shape[-1])
             stage.before.append(Kernel("add bias to residual", add_bias, args))
         stage_product(stage)
@@ -61,13 +61,19 @@ class CublasLt(Provider):
                 stage.copy("bias", "layout, type or alignment", padded=shape, dtype=out.dtype)
         return stage.steps()
 
+    def absorb(self, operation: Operation, epilogue: Epilogue) -> Iterable[Operation | str]:
+        return absorption.absorb(self, operation, epilogue)
+
+    def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
+        return tiles.alternatives(operation)
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         result = product(arrays["a"], arrays["b"])
         scales = (arrays[name].item() for name in ("scale_a", "scale_b") if name in arrays)
         result *= result.dtype.type(math.prod(scales, start=operation.options["alpha"]))
-        for name in ("residual", "bias"):
+        for name, weight in {"residual": operation.options["beta"], "bias": 1}.items():
             if name in arrays:
-                result = result + arrays[name].astype(result.dtype, copy=False)
+                result = result + weight * arrays[name].astype(result.dtype, copy=False)
         if operation.options["activation"] == "relu":
             result = np.maximum(result, 0)
         elif operation.options["activation"] == "gelu_tanh":

@@ -130,12 +130,10 @@ def conv2d(
         if view.ndim > out.ndim or any(n not in (1, m) for n, m in zip(view.shape[::-1], shape[::-1], strict=False)):
             checks.shape_is("residual", view, shape, "as out has, or one that broadcasts to it")
         inputs["residual"] = _batched(view)
-    options = {"window": window, "groups": groups, "activation": activation, "tf32": bool(tf32)}
-    # The precompiled engines fuse nothing unless there is a bias.
-    zeros = {"bias": np.zeros(len(w), x.dtype)} if bias is None and (activation or residual is not None) else {}
+    options: dict[str, Any] = {"window": window, "groups": groups, "activation": activation, "tf32": bool(tf32)}
     per_image = ["residual"] * (residual is not None and len(inputs["residual"]) == len(out))
     rows = ("x", *per_image, "out") if x.ndim == 4 else ()
-    return _operation("conv2d", inputs, _batched(out), zeros, rows=rows, **options)
+    return _operation("conv2d", inputs, _batched(out), rows=rows, **options)
 
 
 @operation

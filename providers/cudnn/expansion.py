@@ -92,9 +92,9 @@ def conv2d(stage: Stage) -> Steps:
             stage.copy("residual", "shape, type or overlap", out.shape, dtype=out.dtype, order=order)
         stage.dense("residual", order, alignment=ALIGNMENT)
     options["transforms"] = _transforms_may_pay(stage)
-    if "bias" not in views:
+    if views.keys().isdisjoint(("bias", "residual")) and options["activation"] is None:
         return stage.steps()
-    if views["bias"].dtype != out.dtype:
+    if "bias" in views and views["bias"].dtype != out.dtype:
         stage.copy("bias", "type", dtype=out.dtype)
     if options["groups"] > 1 and w.shape[1] < 8:
         _finish_in_kernel(stage, "cuDNN's fast engines for narrow groups fuse nothing", everything=True)
@@ -102,7 +102,8 @@ def conv2d(stage: Stage) -> Steps:
     if options["transforms"]:
         _finish_in_kernel(stage, "cuDNN's FFT and Winograd engines fuse nothing", everything=True)
         return stage.steps()
-    stage.dense("bias", alignment=ALIGNMENT)
+    if "bias" in views:
+        stage.dense("bias", alignment=ALIGNMENT)
     fuses_any = options["groups"] == 1 and all(_suits_tensor_cores(views[name]) for name in ("x", "w", "out"))
     if options["activation"] not in (None, "relu") and not fuses_any:
         _finish_in_kernel(stage, "cuDNN fuses only relu for this dtype, shape and layout", everything=False)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import hybrid as hy
-from hybrid.provider import Context, Operation, Prepared, Session, load_library
+from hybrid.provider import Argument, Context, Operation, Prepared, Session, load_library
 from hybrid.providers import tuning
 from hybrid.providers.cudnn.engines import Engine, Refused, choose
 from hybrid.providers.cudnn.fixed import FixedFunctions, is_fixed
@@ -19,6 +20,17 @@ _WAYS_ROUND = {
     "softmax",
     "conv2d": "bfloat16 needs compute capability 8.0. Try float32, a smaller batch, or the activation in a kernel",
 }
+
+
+class _WithZeroBias(Launch):
+    """The precompiled engines fuse nothing into a convolution without a bias. The state, all zeros, serves as one."""
+
+    def __init__(self, engine: Engine, addresses: Mapping[str, int], state_bytes: int) -> None:
+        super().__init__(engine.launch, addresses, engine.workspace_bytes)
+        self.state_bytes = state_bytes
+
+    def enqueue(self, workspace: int, state: int) -> None:
+        self._run({**self._addresses, "bias": state}, workspace)
 
 
 class CudnnContext(Context):
@@ -35,6 +47,15 @@ class CudnnContext(Context):
         return FixedFunctions(self.session.stream, self.resources)
 
     def prepare(self, operation: Operation, addresses: Mapping[str, int]) -> Prepared:
+        fuses = "residual" in operation or operation.options.get("activation") is not None
+        if fuses and "bias" not in operation:
+            zeros = hy.temp(len(operation["w"]), operation["out"].dtype)
+            biased = replace(operation, arguments={**operation.arguments, "bias": Argument(zeros)})
+            return _WithZeroBias(self._engine(biased), addresses, zeros.nbytes)
+        engine = self._engine(operation)
+        return Launch(engine.launch, addresses, engine.workspace_bytes)
+
+    def _engine(self, operation: Operation) -> Engine:
         versions = load_library("cudnn").version, self.frontend.backend_version(), self.frontend.__version__
         key = repr((versions, tuning.signature(operation), sorted(operation.options.items())))
         if key not in self._engines:
@@ -50,7 +71,7 @@ class CudnnContext(Context):
                     f"{self.session.device.name} ({refusal}). "
                     + _WAYS_ROUND.get(operation.function, "Write the operation as a kernel")
                 ) from refusal
-        return Launch(self._engines[key].launch, addresses, self._engines[key].workspace_bytes)
+        return self._engines[key]
 
     def _plan(self, key: str, operation: Operation) -> Engine:
         graph = Graph(self.frontend, self.handle, operation, self.session.device.compute_capability or (0, 0))

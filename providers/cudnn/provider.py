@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.provider import Context, Kernel, Library, Operation, Provider, Session, load_library
+from hybrid.provider import Context, Epilogue, Kernel, Library, Operation, Provider, Session, load_library
+from hybrid.providers import epilogues
 from hybrid.providers.bindings import F32
+from hybrid.providers.cudnn import absorption, substitutes
 from hybrid.providers.cudnn.expansion import EXPANSIONS
 from hybrid.providers.cudnn.fixed import SYMBOLS
 from hybrid.providers.cudnn.graphs import load_frontend
@@ -34,6 +36,14 @@ class Cudnn(Provider):
 
     def expand(self, operation: Operation) -> Iterable[Operation | Kernel]:
         return EXPANSIONS[operation.function](Stage(operation))
+
+    def absorb(self, operation: Operation, epilogue: Epilogue) -> Iterable[Operation | str]:
+        if operation.function != "conv2d":
+            return ()
+        return [epilogues.attempt(lambda: absorption.convolution(operation, epilogue))]
+
+    def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
+        return substitutes.alternatives(operation)
 
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         inputs = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,16 @@ from numpy.typing import NDArray
 import hybrid as hy
 from hybrid.provider import Context, Kernel, Library, Operation, Provider, Session, View
 from hybrid.providers import bindings
+from hybrid.providers.cusparse import kernels
 from hybrid.providers.cusparse.calls import CusparseContext
+from hybrid.providers.cusparse.structure import Structure
+from hybrid.providers.indexing import factor, is_safe
 from hybrid.providers.matrices import Matrix
 from hybrid.providers.staging import Stage, reshaped
 
 ALIGNMENT = 16
 """Some of the library's kernels use 16-byte accesses whatever the address. They read a vector an element at a time."""
+_SHORT_ROW, _LARGEST_TEAM = 12, 256
 
 
 def gather(data: Any, order: Any, groups: Any, values: Any) -> None:
@@ -48,7 +52,7 @@ class Cusparse(Provider):
         stage = Stage(operation)
         views, dtype = stage.views, operation["out"].dtype
         stage.scalars(("alpha", "beta"), "out", dtype)
-        if not views["indices"].size or operation.options.get("alpha") == 0:
+        if _is_zero(operation):
             beta = views["beta"] if "beta" in views else (stage.options["beta"],)
             out = views["out"] if views["out"].ndim == 2 else views["out"][None]
             return [*stage.before, Kernel("scale out, as the product is zero", scale, (beta, out))]
@@ -69,6 +73,23 @@ class Cusparse(Provider):
                     stage.dense(name, alignment=ALIGNMENT)
         return stage.steps()
 
+    def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
+        if operation.function != "spmv" or operation.options["by_columns"] or _is_zero(operation):
+            return {}
+        inputs = (argument.array for name, argument in operation.arguments.items() if name != "out")
+        if not is_safe(operation["out"], *inputs):
+            return {}
+        stage = Stage(operation)
+        _stage_values(stage)
+        structure, args = _structure(operation).by_rows, _kernel_arguments(stage)
+        longest, mean = structure.longest, len(structure.indices) / structure.shape[0]
+        ways: dict[str, tuple[Any, tuple[Any, ...]]] = {}
+        if longest <= _SHORT_ROW:
+            ways[f"a kernel, a thread a row of up to {longest}"] = kernels.short_rows, (*args, tuple(range(longest)))
+        for team in _teams(longest, mean, len(structure.indices)):
+            ways[f"a kernel, {team} threads a row of up to {longest}"] = kernels.rows, (*args, team)
+        return {name: [*stage.before, Kernel(f"product in {name}", *call)] for name, call in ways.items()}
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         from scipy import sparse
 
@@ -85,6 +106,34 @@ class Cusparse(Provider):
         matrix = kind((values, indices, arrays["indptr"]), shape=(len(out), len(dense)))
         result = alpha * (matrix @ dense.astype(out.dtype, copy=False))
         out[...] = result + beta * out if beta != 0 else result
+
+
+def _is_zero(operation: Operation) -> bool:
+    return not operation["indices"].size or operation.options.get("alpha") == 0
+
+
+def _structure(operation: Operation) -> Structure:
+    structure: Structure = operation.options["pattern"].structure
+    return structure.transposed if operation.options["transpose"] else structure
+
+
+def _teams(longest: int, mean: float, entries: int) -> list[int]:
+    """Sizes that give a thread one or two entries of an ordinary row, or four times as many."""
+    if longest <= _SHORT_ROW:
+        return []
+    wide = 1 << (int(mean).bit_length() - 1) if mean >= 2 else 2
+    sizes = dict.fromkeys(min(max(size, 2), _LARGEST_TEAM) for size in (wide, wide // 4))
+    # A team's steps follow one another, and each takes as long as memory needs for some 2**16 entries. The library
+    # shares out a long row, so it wins where that would outlast the rest.
+    return [size for size in sizes if longest / size <= 16 + (entries >> 16)]
+
+
+def _kernel_arguments(stage: Stage) -> tuple[Any, ...]:
+    views = stage.views
+    alpha, beta = (views.get(name, stage.options.get(name)) for name in ("alpha", "beta"))
+    scaled = isinstance(alpha, View) or alpha != 1
+    matrix, dense = (views["indptr"], views["indices"], views["data"]), views["x" if "x" in views else "b"]
+    return matrix, dense, views["out"], factor(alpha) if scaled else None, factor(beta)
 
 
 def _is_usable_matrix(view: View) -> bool:

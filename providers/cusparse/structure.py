@@ -29,6 +29,11 @@ class Structure:
     def __repr__(self) -> str:
         return f"Structure(shape={self.shape}, entries={len(self.indices)}, by_columns={self.by_columns})"
 
+    @functools.cached_property
+    def longest(self) -> int:
+        """The entries in the longest row, or column if it is stored by columns."""
+        return int(np.diff(self.indptr).max(initial=0))
+
     @property
     def by_rows(self) -> Structure:
         return self._turned if self.by_columns else self

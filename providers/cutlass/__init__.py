@@ -8,8 +8,8 @@ from typing import Any
 import hybrid as hy
 from hybrid.provider import Access, Argument, Operation, operation
 from hybrid.providers import checks
+from hybrid.providers.activations import BY_NAME
 from hybrid.providers.bindings import BF16, F16, F32, F64
-from hybrid.providers.cutlass.activations import BY_NAME
 from hybrid.providers.cutlass.provider import Cutlass
 
 __all__ = ["Cutlass", "gemm"]

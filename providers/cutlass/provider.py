@@ -8,7 +8,18 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from hybrid.provider import Context, Kernel, Library, Operation, Provider, ScalarFunction, Session, load_library
+from hybrid.provider import (
+    Context,
+    Epilogue,
+    Kernel,
+    Library,
+    Operation,
+    Provider,
+    ScalarFunction,
+    Session,
+    load_library,
+)
+from hybrid.providers import absorption
 from hybrid.providers.bindings import F32, F64
 from hybrid.providers.cutlass.compiler import headers
 from hybrid.providers.cutlass.launch import CutlassContext
@@ -27,8 +38,7 @@ class Cutlass(Provider):
 
     def expand(self, operation: Operation) -> Iterable[Operation | Kernel]:
         stage = Stage(operation)
-        if (function := operation.options["epilogue"]) is not None:
-            stage.options["epilogue"] = ScalarFunction(function)
+        stage.options["epilogue"] = _compiled(operation.options["epilogue"])
         stage.scalars(("alpha", "beta"), "out", F32)
         if (bias := stage.views.get("bias")) is not None:
             if bias.dtype == F64 or bias.strides != (bias.dtype.itemsize,) or stage.clashes("bias", "out"):
@@ -39,6 +49,9 @@ class Cutlass(Provider):
             _align(stage, "b")
         return stage.steps()
 
+    def absorb(self, operation: Operation, epilogue: Epilogue) -> Iterable[Operation | str]:
+        return absorption.absorb(self, operation, epilogue)
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         alpha, beta = (F32.type(arrays[n].item() if n in arrays else operation.options[n]) for n in ("alpha", "beta"))
         result = alpha * product(arrays["a"], arrays["b"])
@@ -46,10 +59,12 @@ class Cutlass(Provider):
             result = result + beta * arrays["out"].astype(F32)
         if "bias" in arrays:
             result = result + arrays["bias"].astype(F32)
-        epilogue = operation.options["epilogue"]
-        if epilogue is not None:
-            result = (epilogue if isinstance(epilogue, ScalarFunction) else ScalarFunction(epilogue))(result)
-        arrays["out"][...] = result
+        epilogue = _compiled(operation.options["epilogue"])
+        arrays["out"][...] = result if epilogue is None else epilogue(result)
+
+
+def _compiled(function: Any) -> ScalarFunction | None:
+    return function if function is None or isinstance(function, ScalarFunction) else ScalarFunction(function)
 
 
 def _align(stage: Stage, name: str) -> None:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.provider import load_library
+from hybrid.provider import Kernel, Operation, load_library, operation
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 3e-6, "complex64": 3e-6, "int32": 0}
@@ -63,3 +63,19 @@ def layouts(array):
     for view in views.values():
         view.copy_from(array)
     return views
+
+
+def _each(*calls):
+    for function, args in calls:
+        function(*args)
+
+
+def run_steps(steps, device=None):
+    """Run what a provider gave, as ordinary tasks. The kernels come first, all in one, as compiling takes the time."""
+    kernels = [(step.function, step.args) for step in steps if isinstance(step, Kernel)]
+    graph = hy.TaskGraph("steps").task("kernels", _each, *kernels)
+    for k, step in enumerate(steps):
+        if isinstance(step, Operation):
+            graph.library_task(f"call {k}", operation(lambda step=step: step))
+    with hy.ExecutionPlan(graph, device=device) as plan:
+        plan.execute()

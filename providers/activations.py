@@ -1,4 +1,4 @@
-"""The epilogues that have names. They are compiled as a user's function is, and mean what PyTorch's do."""
+"""The activations that have names. They are compiled as a user's function is, and mean what PyTorch's do."""
 
 from __future__ import annotations
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,12 @@ import hybrid as hy
 
 Call = Callable[[], object]
 rng = np.random.default_rng(0)
+left_out: dict[str, str] = {}
+"""The sides that could not run since the last result was reported, each with the reason."""
+
+
+class Missing(Exception):
+    """A side needs a GPU or a package that is not here."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,28 @@ class Result:
     target: str = ""
     met: bool | None = None
     times: Mapping[str, Timing] = field(default_factory=dict)
+    peer: str | None = None
+    """The fastest of the peers in `times`."""
+    ratio: float | None = None
+    """That peer's time over Hybrid's."""
+    failed: bool = False
+
+
+def reason(error: Exception) -> str:
+    """One line for the report. An error that was not foreseen also goes to the terminal in full."""
+    if isinstance(error, Missing):
+        return str(error)
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+
+
+@contextlib.contextmanager
+def optional(name: str) -> Iterator[None]:
+    """A peer that fails in here is left out, and the rest goes on."""
+    try:
+        yield
+    except Exception as error:
+        left_out[name] = reason(error)
 
 
 def random(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32, scale: float = 1.0) -> NDArray[Any]:
@@ -52,15 +82,17 @@ def refill(array: hy.Array, scale: float = 1.0) -> NDArray[Any]:
     """Give `array` new random values, and return them in double precision."""
     values = random(array.shape, array.dtype, scale)
     array.copy_from(values)
-    return _double(values)
+    return double(values)
 
 
-def _double(values: NDArray[Any]) -> NDArray[Any]:
+def double(array: Any) -> NDArray[Any]:
+    """A copy on the host, in double precision."""
+    values = np.asarray(array)
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
 def require_close(actual: Any, expected: NDArray[Any], tolerance: float) -> None:
-    error = np.linalg.norm(_double(np.asarray(actual)) - expected) / np.linalg.norm(expected)
+    error = np.linalg.norm(double(actual) - expected) / np.linalg.norm(expected)
     if not error <= tolerance:
         raise AssertionError(f"wrong result: the relative error is {error:.3g}, and at most {tolerance:g} is allowed")
 
@@ -88,8 +120,27 @@ def race(case: str, ours: Call, check: Call, peers: Mapping[str, Call], target: 
     check()
     times = time_together({"Hybrid": ours, **peers})
     check()
+    return judge(case, times, target)
+
+
+def judge(case: str, times: Mapping[str, Timing], target: float | None) -> Result:
+    """Every side but "Hybrid" is a peer."""
+    wanted, peers = "" if target is None else f"{target:g}", [name for name in times if name != "Hybrid"]
     if not peers:
-        return Result(case, "no peer here", times=times)
+        return Result(case, "no peer here", wanted, times=times)
     best = min(peers, key=lambda name: times[name].median)
     ratio = times[best].median / times["Hybrid"].median
-    return Result(case, f"{ratio:.2f} of {best}", f"{target:g}", ratio >= target, times)
+    return Result(
+        case, f"{ratio:.2f} of {best}", wanted, None if target is None else ratio >= target, times, best, ratio
+    )
+
+
+def time_slow(call: Call, seconds: float = 0.3) -> Timing:
+    """For a call that is warm already, and may take most of a second."""
+    samples: list[float] = []
+    while len(samples) < 3 or sum(samples) < seconds * 1e6:
+        start = time.perf_counter()
+        call()
+        samples.append((time.perf_counter() - start) * 1e6)
+    cuts = statistics.quantiles(samples, n=10, method="inclusive")
+    return Timing(cuts[4], cuts[0], cuts[8])

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hybrid as hy
-from benchmarks.harness import Call, Result, Timing, require_close, time_together
+from benchmarks.harness import Call, Missing, Result, Timing, judge, left_out, optional, require_close, time_together
+from benchmarks.peers import NO_GPU
 
 PERIOD = 1_000_003
 """Large inputs repeat so many random values, as drawing a gigabyte is slow. It is prime, so tiles differ."""
@@ -60,9 +60,11 @@ def _load_numba() -> Any:
     try:
         cuda = importlib.import_module("numba.cuda")
         importlib.import_module("numba.cuda.libdevice")
-    except ImportError:
-        return None
-    return cuda if cuda.is_available() else None
+    except ImportError as error:
+        raise Missing(f"it cannot be imported ({error})") from None
+    if not cuda.is_available():
+        raise Missing("it finds no GPU")
+    return cuda
 
 
 def _checked(result: Sequence[Any]) -> Any:
@@ -90,7 +92,7 @@ def _numba(contest: Contest, cuda: Any, values: NDArray[Any], verify: Callable[[
         return lambda: (call(), wait(), launch)  # a graph does not own its kernel or its arrays, but `launch` does
 
     calls = {"numba-cuda": tried(launch)}
-    try:
+    with optional("numba-cuda in a CUDA graph"):
         _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             launch()
@@ -98,8 +100,6 @@ def _numba(contest: Contest, cuda: Any, values: NDArray[Any], verify: Callable[[
             graph = _checked(driver.cuStreamEndCapture(stream))
         replay = functools.partial(driver.cuGraphLaunch, _checked(driver.cuGraphInstantiate(graph, 0)), stream)
         calls["numba-cuda in a CUDA graph"] = tried(replay)
-    except Exception as error:
-        print(f"numba-cuda's launch could not be replayed in a CUDA graph: {error!r}", file=sys.stderr)
     return calls
 
 
@@ -116,7 +116,7 @@ def run(contest: Contest) -> Iterator[Result]:
         call()
         verify(out.numpy())
 
-    on_gpu, failure = x.device.kind == "cuda", None
+    on_gpu = x.device.kind == "cuda"
     kernels: dict[str, Any] = {"Hybrid": contest.python}
     if on_gpu:
         kernels["CUDA C"] = hy.CudaKernel(contest.cuda, "kernel")
@@ -126,26 +126,19 @@ def run(contest: Contest) -> Iterator[Result]:
             graph = hy.TaskGraph(name).task("kernel", kernel, x, out, grid=contest.grid, options=contest.options)
             calls[name] = stack.enter_context(hy.ExecutionPlan(graph)).execute
             check(calls[name])
-        try:
-            if on_gpu and (cuda := _load_numba()):
-                calls |= _numba(contest, cuda, values, verify)
-        except Exception as error:
-            failure = error  # raised once the other peer has its result
+        if on_gpu:
+            with optional("numba-cuda"):
+                calls |= _numba(contest, _load_numba(), values, verify)
+        else:
+            left_out.update(dict.fromkeys(("CUDA C", "numba-cuda"), NO_GPU))
         times = time_together(calls)
         x.copy_from(values := contest.draw())
         where, expected = contest.expect(values)
         check(calls["Hybrid"])
     yield _judge(contest.case, "CUDA C", 0.97, times)
-    if failure:
-        raise failure
     yield _judge(contest.case, "numba-cuda", 1.0, times)
 
 
 def _judge(case: str, peer: str, target: float, times: Mapping[str, Timing]) -> Result:
     theirs = {name: timing for name, timing in times.items() if name.startswith(peer)}
-    case, shown = f"{case}, against {peer}", {"Hybrid": times["Hybrid"], **theirs}
-    if not theirs:
-        return Result(case, "no peer here", times=shown)
-    best = min(theirs, key=lambda name: theirs[name].median)
-    ratio = theirs[best].median / times["Hybrid"].median
-    return Result(case, f"{ratio:.3f} of {best}", f"{target:g}", ratio >= target, shown)
+    return judge(f"{case}, against {peer}", {"Hybrid": times["Hybrid"], **theirs}, target)

@@ -1,9 +1,10 @@
-"""100 iterations of conjugate gradients on a Poisson matrix: a loop on the device, against PyTorch unrolled."""
+"""100 iterations of conjugate gradients on a Poisson matrix, as a textbook has them, in a loop on the device."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator
+import functools
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,111 +12,153 @@ from scipy.sparse import linalg
 
 import hybrid as hy
 from benchmarks import peers
-from benchmarks.harness import Call, Result, race, random, require_close, rng
-from benchmarks.workloads.spmv import poisson
+from benchmarks.cases import Case, Maker, graphs_of
+from benchmarks.harness import random, rng
+from benchmarks.workloads.spmv import csr_arrays, poisson
 from hybrid.providers import cusparse
 
 ITERATIONS = 100
-TOLERANCE = 1e-8
 
 
-def start(b: Any, x: Any, r: Any, p: Any, rho: Any, going: Any) -> None:
-    total = 0.0
+def start(b: Any, x: Any, r: Any, p: Any) -> None:
     for i in hy.parallel(len(b)):
         x[i], r[i], p[i] = 0, b[i], b[i]
-        total += b[i] * b[i]
-    rho[0], going[0] = total, total > 0
 
 
-def step_length(p: Any, q: Any, rho: Any, alpha: Any) -> None:
+def dot(u: Any, v: Any, out: Any) -> None:
     total = 0.0
-    for i in hy.parallel(len(p)):
-        total += p[i] * q[i]
-    alpha[0] = rho[0] / total
+    for i in hy.parallel(len(u)):
+        total += u[i] * v[i]
+    out[0] = total
 
 
-def descend(q: Any, alpha: Any, r: Any, rho: Any, beta: Any, going: Any) -> None:
-    total = 0.0
+def unsolved(rho: Any, going: Any) -> None:
+    going[0] = rho[0] > 0
+
+
+def step_length(rho: Any, curvature: Any, alpha: Any) -> None:
+    alpha[0] = rho[0] / curvature[0]
+
+
+def update_x(alpha: Any, p: Any, x: Any) -> None:
+    for i in hy.parallel(len(x)):
+        x[i] += alpha[0] * p[i]
+
+
+def update_r(alpha: Any, q: Any, r: Any) -> None:
     for i in hy.parallel(len(r)):
         r[i] -= alpha[0] * q[i]
-        total += r[i] * r[i]
-    beta[0], rho[0], going[0] = total / rho[0], total, total > 0
 
 
-def turn(r: Any, alpha: Any, beta: Any, x: Any, p: Any) -> None:
-    for i in hy.parallel(len(r)):
-        x[i] += alpha[0] * p[i]
+def advance(next_rho: Any, rho: Any, beta: Any, going: Any) -> None:
+    beta[0] = next_rho[0] / rho[0]
+    rho[0] = next_rho[0]
+    going[0] = next_rho[0] > 0
+
+
+def update_p(beta: Any, r: Any, p: Any) -> None:
+    for i in hy.parallel(len(p)):
         p[i] = r[i] + beta[0] * p[i]
 
 
-def _graph(a: Any, b: hy.Array, x: hy.Array, count: hy.Array) -> hy.TaskGraph:
+def _graph(a: Any, b: hy.Array, x: hy.Array) -> hy.TaskGraph:
     r, p, q = (hy.temp(b.shape, b.dtype) for _ in range(3))
-    rho, alpha, beta = (hy.temp(1, b.dtype) for _ in range(3))
+    rho, next_rho, curvature, alpha, beta = (hy.temp(1, b.dtype) for _ in range(5))
     going = hy.temp(1, np.int32)
     iteration = (
         hy.TaskGraph("iteration")
         .library_task("product", cusparse.spmv, a, p, q)
-        .task("step length", step_length, p, q, rho, alpha)
-        .task("descend", descend, q, alpha, r, rho, beta, going)
-        .task("turn", turn, r, alpha, beta, x, p)
+        .task("curvature", dot, p, q, curvature)
+        .task("step length", step_length, rho, curvature, alpha)
+        .task("update x", update_x, alpha, p, x)
+        .task("update r", update_r, alpha, q, r)
+        .task("residual", dot, r, r, next_rho)
+        .task("advance", advance, next_rho, rho, beta, going)
+        .task("update p", update_p, beta, r, p)
     )
     return (
         hy.TaskGraph("cg")
         .transfer_to_device(a, mode=hy.FIRST_EXECUTION)
-        .task("start", start, b, x, r, p, rho, going)
-        .loop_while("iterate", going, iteration, max_iterations=ITERATIONS, iterations=count)
+        .task("start", start, b, x, r, p)
+        .task("first residual", dot, r, r, rho)
+        .task("unsolved", unsolved, rho, going)
+        .loop_while("iterate", going, iteration, max_iterations=ITERATIONS)
     )
 
 
-def _in_pytorch(torch: Any, matrix: Any, b: Any, x: Any) -> None:
-    """Everything is in place, the scalars stay on the device, and each update of a vector is one kernel."""
-    r, p, q = b.clone(), b.clone(), torch.empty_like(b)
-    x.zero_()
-    rho = torch.dot(r, r)
-    for _ in range(ITERATIONS):
-        torch.addmv(q, matrix, p, beta=0, out=q)
-        alpha = rho / torch.dot(p, q)
-        x.addcmul_(p, alpha)
-        r.addcmul_(q, alpha, value=-1)
-        rho, last = torch.dot(r, r), rho
-        torch.addcmul(r, p, rho / last, out=p)
+def _step(torch: Any, x: Any, r: Any, p: Any, q: Any, rho: Any) -> Any:
+    """All of an iteration but its sparse product, which torch.compile does not take. Each update is one kernel."""
+    alpha = rho / torch.dot(p, q)
+    x.addcmul_(p, alpha)
+    r.addcmul_(q, alpha, value=-1)
+    next_rho = torch.dot(r, r)
+    torch.addcmul(r, p, next_rho / rho, out=p)
+    return next_rho
 
 
-def _peer(a: Any, b: hy.Array, expected: Any) -> dict[str, Call]:
-    if (torch := peers.load_torch()) is None:
-        return {}
-    arrays = a.indptr.astype(np.int32), a.indices.astype(np.int32), a.data
-    matrix = torch.sparse_csr_tensor(*map(torch.from_numpy, arrays), a.shape, check_invariants=False).cuda()
-    x = peers.tensor(b)
-    found = peers.pytorch(lambda torch, b: _in_pytorch(torch, matrix, b, x), b, eager=False)
-    for replay in found.values():
-        x.zero_()
-        replay()
-        require_close(x.cpu(), expected, TOLERANCE)
-    return found
+def _in_pytorch(torch: Any, compiler: Any, data: Any, indices: Any, indptr: Any, b: Any) -> Callable[[], Any]:
+    """The iterations are unrolled, and the scalars stay on the device."""
+    matrix = torch.sparse_csr_tensor(indptr, indices, data, (len(b), len(b)), check_invariants=False)
+    step = compiler(_step)
+
+    def solve() -> Any:
+        x, r, p, q, rho = torch.zeros_like(b), b.clone(), b.clone(), torch.zeros_like(b), torch.dot(b, b)
+        for _ in range(ITERATIONS):
+            torch.addmv(q, matrix, p, beta=0, out=q)
+            rho = step(torch, x, r, p, q, rho)
+        return x
+
+    return solve
 
 
-def _case(side: int) -> Result:
+def _in_cupy(cupy: Any, data: Any, indices: Any, indptr: Any, b: Any) -> Callable[[], Any]:
+    matrix = importlib.import_module("cupyx.scipy.sparse").csr_matrix((data, indices, indptr), (len(b), len(b)))
+
+    def solve() -> Any:
+        x, r, p, rho = cupy.zeros_like(b), b.copy(), b.copy(), b @ b
+        for _ in range(ITERATIONS):
+            q = matrix @ p
+            alpha = rho / (p @ q)
+            x += alpha * p
+            r -= alpha * q
+            rho, last = r @ r, rho
+            p = r + rho / last * p
+        return x
+
+    return solve
+
+
+def _case(side: int, target: float) -> Case:
+    """The solution turns and scales with the right-hand side, so one solve in SciPy serves for new ones."""
     a, given = poisson(side), random((side, side), np.float64)
-    answer = linalg.cg(a, given.ravel(), rtol=0, maxiter=ITERATIONS)[0].reshape(side, side)
-    b, x, count = hy.asarray(given.ravel()), hy.zeros(side * side), hy.zeros(1, np.int64)
-    rivals = _peer(a, b, answer.ravel())
-    with hy.ExecutionPlan(_graph(a, b, x, count)) as plan:
-        turns = iter(range(1, 4))
+    b, x, quarters, factor = hy.asarray(given.ravel()), hy.zeros(side * side), 0, 1.0
 
-        def check() -> None:
-            """The solution turns and scales with the right-hand side, so one solve in SciPy serves for new ones."""
-            quarters, factor = next(turns), rng.uniform(1, 2)
-            b.copy_from(factor * np.rot90(given, quarters).ravel())
-            plan.execute()
-            require_close(x, factor * np.rot90(answer, quarters).ravel(), TOLERANCE)
-            if (done := int(count.numpy()[0])) != ITERATIONS:
-                raise AssertionError(f"the loop stopped after {done} of {ITERATIONS} iterations")
+    @functools.cache
+    def solution() -> Any:
+        return linalg.cg(a, given.ravel(), rtol=0, maxiter=ITERATIONS)[0].reshape(side, side)
 
-        return race(f"{side:,} by {side:,} grid, {ITERATIONS} iterations", plan.execute, check, rivals, 1.05)
+    def renew() -> None:
+        nonlocal quarters, factor
+        quarters, factor = quarters + 1, rng.uniform(1, 2)
+        b.copy_from(factor * np.rot90(given, quarters).ravel())
+
+    return Case(
+        f"{side:,} x {side:,} grid, {ITERATIONS} iterations",
+        {"Hybrid": _graph(a, b, x)},
+        x,
+        expect=lambda: factor * np.rot90(solution(), quarters).ravel(),
+        renew=renew,
+        tolerance=1e-8,
+        peers=peers.from_pytorch(_in_pytorch, *csr_arrays(a), b) + peers.from_cupy(_in_cupy, *csr_arrays(a), b),
+        target=target,
+    )
 
 
-def measure(scale: float) -> Iterator[Result]:
-    warnings.filterwarnings("ignore", "Sparse ", UserWarning)  # PyTorch's notices about its sparse tensors
-    for side in (256, 2048):
-        yield _case(max(round(side * scale**0.5), 64))
+def cases(scale: float) -> list[Maker]:
+    """A grid of under 64 x 64 would converge, and leave only rounding error to iterate on."""
+    sizes = (max(round(256 * scale**0.5), 64), 2.0), (max(round(2048 * scale**0.5), 72), 1.15)
+    return [functools.partial(_case, *size) for size in sizes]
+
+
+def graphs(scale: float) -> Iterator[tuple[str, hy.TaskGraph]]:
+    return graphs_of(cases(scale))

@@ -41,7 +41,7 @@ def _case(shape: tuple[int, ...], channels: int, size: int, stride: int, dtype: 
         for form in (shape, (channels, depth, size, size), (batch, channels, positions, positions))
     )
     graph = hy.TaskGraph("conv").library_task("conv", cudnn.conv2d, x, w, out, stride=stride, padding=padding)
-    with hy.ExecutionPlan(graph) as plan:
+    with hy.ExecutionPlan(graph.pin("conv")) as plan:
 
         def check() -> None:
             """The filters and one image, chosen at random, get new values."""

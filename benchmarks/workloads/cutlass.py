@@ -28,7 +28,7 @@ def _case(m: int, k: int, n: int, epilogue: Callable[[Any], Any] | None) -> Resu
     ours = hy.TaskGraph("cutlass").library_task("gemm", cutlass.gemm, a, b, out, epilogue=epilogue)
     library = hy.TaskGraph("cublas").library_task("gemm", cublas.gemm, a, b, other := hy.empty((m, n), "f2"))
     with contextlib.ExitStack() as stack:
-        plan = stack.enter_context(hy.ExecutionPlan(ours))
+        plan = stack.enter_context(hy.ExecutionPlan(ours.pin("gemm")))
 
         def check() -> None:
             rows = slice(None, None, 7)
@@ -37,10 +37,10 @@ def _case(m: int, k: int, n: int, epilogue: Callable[[Any], Any] | None) -> Resu
             require_close(out.numpy()[rows], epilogue(expected) if epilogue else expected, 1e-3)
 
         if epilogue:
-            library.task("epilogue", apply, epilogue, other)
-            theirs = {"cuBLAS and a kernel": stack.enter_context(hy.ExecutionPlan(library)).execute}
+            library.task("epilogue", apply, epilogue, other).pin("epilogue")
+            theirs = {"cuBLAS and a kernel": stack.enter_context(hy.ExecutionPlan(library.pin("gemm"))).execute}
         else:
-            theirs = {"cuBLAS": stack.enter_context(hy.ExecutionPlan(library)).execute}
+            theirs = {"cuBLAS": stack.enter_context(hy.ExecutionPlan(library.pin("gemm"))).execute}
         pytorch = {} if epilogue else peers.pytorch(lambda torch, a, b: a @ b, a, b, eager=False)
         case = f"{m:,} x {k:,} x {n:,}{', Python epilogue' * bool(epilogue)}"
         return race(case, plan.execute, check, {**theirs, **pytorch}, 0.95 if epilogue else 0.9)

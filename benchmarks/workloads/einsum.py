@@ -22,7 +22,7 @@ def _case(subscripts: str, dtype: Any, tolerance: float, **extents: int) -> Resu
     theirs |= peers.cupy(lambda cupy, *arrays: cupy.einsum(subscripts, *arrays, optimize=len(arrays) > 2), *operands)
     sampled = slice(None, None, max(len(out) // 8 - 1, 1))
     graph = hy.TaskGraph("einsum").library_task("einsum", cutensor.einsum, subscripts, *operands, out=out)
-    with hy.ExecutionPlan(graph) as plan:
+    with hy.ExecutionPlan(graph.pin("einsum")) as plan:
 
         def check() -> None:
             values = [

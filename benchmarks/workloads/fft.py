@@ -31,7 +31,8 @@ def _case(function: str, shape: tuple[int, ...], axes: tuple[int, ...]) -> Resul
     # Transforms in a batch are independent, so a sample of them is checked.
     sample = tuple(slice(None, None, 1 if axis in axes else -(-n // SAMPLES)) for axis, n in enumerate(shape))
     theirs = peers.pytorch(peer, x) | peers.cupy(peer, x)
-    with hy.ExecutionPlan(hy.TaskGraph("fft").library_task("fft", getattr(cufft, function), x, out, axes=axes)) as plan:
+    graph = hy.TaskGraph("fft").library_task("fft", getattr(cufft, function), x, out, axes=axes)
+    with hy.ExecutionPlan(graph.pin("fft")) as plan:
 
         def check() -> None:
             values = random(*given)

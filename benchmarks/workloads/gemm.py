@@ -26,7 +26,7 @@ def _case(n: int, dtype: Any, result: Any, tolerance: float) -> Result:
     else:
         graph.library_task("gemm", cublas.gemm, a, b, out)
         theirs = peers.pytorch(lambda torch, a, b: a @ b, a, b)
-    with hy.ExecutionPlan(graph) as plan:
+    with hy.ExecutionPlan(graph.pin("gemm")) as plan:
 
         def check() -> None:
             expected = refill(a) @ refill(b.T if a.dtype.itemsize == 1 else b)

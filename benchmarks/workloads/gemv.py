@@ -26,7 +26,7 @@ def measure(scale: float) -> Iterator[Result]:
     a, x, y = hy.asarray(random((m, n))), hy.asarray(random(n)), hy.empty(m, np.float32)
     with (
         hy.ExecutionPlan(hy.TaskGraph("gemv").task("gemv", gemv, a, x, y)) as plan,
-        hy.ExecutionPlan(hy.TaskGraph("library").library_task("gemv", cublas.gemv, a, x, y)) as library,
+        hy.ExecutionPlan(hy.TaskGraph("library").library_task("gemv", cublas.gemv, a, x, y).pin("gemv")) as library,
     ):
 
         def check() -> None:

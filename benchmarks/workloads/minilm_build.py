@@ -19,27 +19,23 @@ from numpy.typing import NDArray
 
 import hybrid as hy
 from benchmarks import peers
-from benchmarks.harness import Result, random, require_close, rng
+from benchmarks.harness import Result, left_out, require_close, rng
+from benchmarks.workloads.minilm import random_checkpoint
+from docs.examples import embed
 
 TOKENS = 128
 _CACHES = "HYBRID_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 
 
-def _model() -> tuple[Any, Any, dict[str, NDArray[Any]], NDArray[Any]]:
-    """The example's module, and the same seeded weights and tokens in every process."""
-    sys.path.insert(0, str(Path(__file__).parents[2] / "docs" / "examples"))
-    embed = importlib.import_module("embed")
+def _model() -> tuple[embed.Config, dict[str, NDArray[Any]], NDArray[Any]]:
+    """The same seeded weights and tokens in every process."""
     config = embed.Config()
-    checkpoint = {
-        name: random(shape, np.float16, 0.05) + name.endswith("LayerNorm.weight")
-        for name, shape in embed.checkpoint_shapes(config).items()
-    }
-    return embed, config, checkpoint, rng.integers(0, config.vocabulary, (1, TOKENS), np.int32)
+    return config, random_checkpoint(config), rng.integers(0, config.vocabulary, (1, TOKENS), np.int32)
 
 
 def _hybrid() -> tuple[float, list[float]]:
     """From the weights on the device to the first result."""
-    embed, config, checkpoint, ids = _model()
+    config, checkpoint, ids = _model()
     weights = {name: hy.asarray(weight) for name, weight in embed.pack(config, checkpoint, np.float16).items()}
     lengths, out = np.array([TOKENS], np.int32), np.empty((1, config.hidden), np.float32)
     start = time.perf_counter()
@@ -51,7 +47,7 @@ def _hybrid() -> tuple[float, list[float]]:
 def _pytorch() -> tuple[float, list[float]]:
     torch, transformers = peers.load_torch(), importlib.import_module("transformers")
     importlib.import_module("torch._inductor.compile_fx")  # importing the compiler is not compiling
-    _, config, checkpoint, tokens = _model()
+    config, checkpoint, tokens = _model()
     shape = {"hidden_size": config.hidden, "num_hidden_layers": config.layers, "intermediate_size": config.intermediate}
     model = transformers.BertModel(transformers.BertConfig(**shape), add_pooling_layer=False)
     model.load_state_dict({name: torch.from_numpy(weight) for name, weight in checkpoint.items()})
@@ -81,6 +77,7 @@ def measure(scale: float) -> Iterator[Result]:
         made = len(_entries(folder) - before)  # whatever is compiled or timed is written to the cache
         yield Result("warm", f"{warm:.2f} s, {made} of {len(before)} cache entries made anew", "none", not made)
         if peers.load_torch() is None or not importlib.util.find_spec("transformers"):
+            left_out["torch.compile"] = "it needs a GPU, PyTorch and transformers"
             yield Result("cold", f"{cold:.2f} s; no peer here")
             return
         theirs, expected = _in_a_process("pytorch", folder / "peer")

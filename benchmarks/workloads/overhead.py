@@ -9,7 +9,7 @@ import numpy as np
 
 import hybrid as hy
 from benchmarks import peers
-from benchmarks.harness import Call, Result, require_close, time_together
+from benchmarks.harness import Call, Result, left_out, require_close, time_together
 
 
 def increment(x: Any) -> None:
@@ -29,8 +29,10 @@ def _bare(plan: Any) -> Call:
 def _case(case: str, nodes: int, x: hy.Array) -> Result:
     graph = hy.TaskGraph("overhead")
     for k in range(nodes):
-        graph.task(f"increment {k}", increment, x)
+        graph.task(f"increment {k}", increment, x).pin(f"increment {k}")
     with hy.ExecutionPlan(graph) as plan:
+        if len(plan.steps) != nodes:
+            raise AssertionError(f"the plan has {len(plan.steps)} steps, not {nodes}")
 
         def check(start: int) -> None:
             x.copy_from(start)
@@ -42,6 +44,7 @@ def _case(case: str, nodes: int, x: hy.Array) -> Result:
         times = time_together({"Hybrid": plan.execute, **bare})
         check(500)
     if not bare:
+        left_out["bare cuGraphLaunch"] = peers.NO_GPU
         return Result(case, "no peer here", times=times)
     extra = times["Hybrid"].median - times["bare cuGraphLaunch"].median
     return Result(case, f"{extra:+.2f} us over a bare launch", "at most 3 us", extra <= 3, times)

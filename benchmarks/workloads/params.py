@@ -76,7 +76,8 @@ def measure(scale: float) -> Iterator[Result]:
         return _plan(increment, x)
 
     def by_cublas(x: Any) -> hy.ExecutionPlan:
-        return hy.ExecutionPlan(hy.TaskGraph("params").library_task("axpy", cublas.axpy, 1, hy.asarray([1.0]), x))
+        graph = hy.TaskGraph("params").library_task("axpy", cublas.axpy, 1, hy.asarray([1.0]), x)
+        return hy.ExecutionPlan(graph.pin("axpy"))
 
     yield _scalar(float)
     yield _scalar(int)

@@ -23,9 +23,10 @@ def _pytorch(torch: Any, q: Any, k: Any, v: Any, *, backend: str, causal: bool) 
 
 def _peers(q: hy.Array, k: hy.Array, v: hy.Array, causal: bool) -> dict[str, Call]:
     found: dict[str, Call] = {}
-    for backend in ("CUDNN", "FLASH") if peers.load_torch() else ():
-        calls = peers.pytorch(functools.partial(_pytorch, backend=backend, causal=causal), q, k, v)
-        found |= {f"{name}, {backend.lower()}": call for name, call in calls.items()}
+    for backend in ("CUDNN", "FLASH"):
+        found |= peers.pytorch(
+            functools.partial(_pytorch, backend=backend, causal=causal), q, k, v, detail=backend.lower()
+        )
     return found
 
 
@@ -34,7 +35,7 @@ def _case(title: str, shape: tuple[int, int, int, int], shared: int, keys: int, 
     q, out = hy.asarray(random(shape, dtype)), hy.empty(shape, dtype)
     k, v = (hy.asarray(np.repeat(random((1, shared, keys, size), dtype), batch, 0)) for _ in range(2))
     graph = hy.TaskGraph("sdpa").library_task("sdpa", cudnn.sdpa, q, k, v, out, causal=causal)
-    with hy.ExecutionPlan(graph) as plan:
+    with hy.ExecutionPlan(graph.pin("sdpa")) as plan:
 
         def check() -> None:
             """One head, chosen at random, gets new values. Up to 64 of its rows are compared."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,9 +33,14 @@ def power_law(n: int, dtype: Any) -> Any:
     return matrix
 
 
+def csr_arrays(a: Any) -> tuple[Any, Any, Any]:
+    """With the 32-bit indices that are fastest for a peer."""
+    return a.data, a.indices.astype(np.int32, copy=False), a.indptr.astype(np.int32, copy=False)
+
+
 def _peers(a: Any, dense: hy.Array, out: hy.Array) -> dict[str, Call]:
     """Each gets 32-bit indices and an output to write into, and builds its matrix once."""
-    arrays = [hy.asarray(array) for array in (a.data, a.indices.astype(np.int32), a.indptr.astype(np.int32))]
+    arrays = [hy.asarray(array) for array in csr_arrays(a)]
 
     def with_torch(torch: Any, data: Any, indices: Any, indptr: Any, dense: Any, out: Any) -> Callable[[], object]:
         matrix = getattr(torch, f"sparse_{a.format}_tensor")(indptr, indices, data, a.shape, check_invariants=False)
@@ -70,7 +74,7 @@ def _case(name: str, a: Any, *width: int) -> Result:
     dense, out = hy.asarray(random((a.shape[1], *width), a.dtype)), hy.zeros((a.shape[0], *width), a.dtype)
     graph = hy.TaskGraph("spmv").transfer_to_device(a, mode=hy.FIRST_EXECUTION)
     graph.library_task("product", cusparse.spmm if width else cusparse.spmv, a, dense, out)
-    with hy.ExecutionPlan(graph) as plan:
+    with hy.ExecutionPlan(graph.pin("product")) as plan:
 
         def check() -> None:
             expected = a @ refill(dense)
@@ -82,7 +86,6 @@ def _case(name: str, a: Any, *width: int) -> Result:
 
 
 def measure(scale: float) -> Iterator[Result]:
-    warnings.filterwarnings("ignore", "Sparse ", UserWarning)  # PyTorch's notices about its sparse tensors
     yield _case("Poisson", poisson(max(round(2048 * scale**0.5), 2)))
     irregular = power_law(max(round(2**20 * scale), 64), np.float32)
     yield _case("power law", irregular)

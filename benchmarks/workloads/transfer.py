@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import hybrid as hy
-from benchmarks.harness import Call, Result, race, random, require_close
+from benchmarks import peers
+from benchmarks.harness import Call, Result, optional, race, random, require_close
 
 
 def negate(x: Any) -> None:
@@ -41,5 +42,8 @@ def measure(scale: float) -> Iterator[Result]:
             plan.execute()
             require_close(x, -values, 0)
 
-        theirs = _pinned_copies(x.nbytes) if plan.device.kind == "cuda" else {}
+        theirs: dict[str, Call] = {}
+        with optional("pinned cudaMemcpy"):
+            peers.require_gpu()
+            theirs = _pinned_copies(x.nbytes)
         yield race(f"{x.nbytes / 2**20:,.0f} MiB up and down", plan.execute, check, theirs, 0.8)

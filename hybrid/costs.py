@@ -13,9 +13,10 @@ _current: contextvars.ContextVar[Cost | None] = contextvars.ContextVar("cost", d
 
 
 class Cost:
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self.cached: bool | None = None
+    def __init__(self, *parts: Cost) -> None:
+        self.seconds: float = sum(part.seconds for part in parts)
+        looked = [part.cached for part in parts if part.cached is not None]
+        self.cached: bool | None = all(looked) if looked else None
         """Whether the disk cache had all that was looked for, or None if nothing was."""
 
     @contextlib.contextmanager

@@ -24,6 +24,10 @@ class OutOfMemory(DeviceError, MemoryError):
     """A device has no room for an allocation."""
 
 
+class TaskFault(DeviceError):
+    """It names its own task, which is one of several in a step."""
+
+
 class FatalError(DeviceError):
     """The device cannot be used again in this process."""
 
@@ -96,6 +100,8 @@ def host_memory(doing: str) -> Iterator[None]:
 
 def mark(error: Exception, task: str, foreign: str | None) -> None:
     """What `blame` does with an error, for paths where a `with` costs too much. The caller then raises it again."""
+    if isinstance(error, TaskFault):
+        return
     if isinstance(error, CompileError):
         error.task = task
     elif isinstance(error, HybridError):

@@ -21,6 +21,8 @@ from hybrid.view import describe, format_bytes
 
 def explain(built: Built, origins: Mapping[str, Origin], device: Device, checked: bool) -> str:
     lines = [f"Plan on {device} ({device.name}){', checked' * checked}"]
+    if checked:
+        lines.append("A checked plan runs each task as it is written, and fuses none")
     for origin in origins.values():
         scalar = f"{type(origin.default).__name__}, {origin.default} by default" if origin.number else None
         lines.append(f"Param {origin.name!r}: {scalar or describe(origin)}")
@@ -66,11 +68,13 @@ def _steps(
     for step in steps:
         names = ", ".join(map(repr, step.tasks))
         yield f"  {step._name}" if step._implicit else f"  step {next(numbers)}: {names}{', empty' * (not step._calls)}"
+        yield from (f"    {note}" for note in step._notes)
         for call in step._calls:
             yield from _call(call, programs.get(call), device)
             if isinstance(call, ControlCall):
                 limit = call.task.limit
                 most = f", at most {limit:,} times" if isinstance(limit, int) and limit < UNLIMITED else ""
+                most += f", {call.unroll} iterations in each pass" * (call.unroll > 1)
                 headings = [f"while the flag is set{most}"] if call.task.loops else ["if the flag is set", "otherwise"]
                 for heading, body in zip(headings, call.bodies, strict=False):
                     yield f"    {heading}:"
@@ -88,7 +92,8 @@ def _call(call: Call, program: Program | None, device: Device) -> Iterator[str]:
     yield f"    {call.title}: {access or 'touches no array'}"
     for entry in program.entries if program and not device.uses_host_memory else ():
         launch = entry.launch
-        yield f"      {entry.name}: {launch.blocks:,} x {launch.threads} threads{', cooperative' * launch.resident}"
+        how = ", cooperative" * launch.resident + ", may start early" * (launch.steady is not None)
+        yield f"      {entry.name}: {launch.blocks:,} x {launch.threads} threads{how}"
     if isinstance(call, RawCall):
         module, grid = call.module, call.task.grid
         shared = f", {format_bytes(size)} of dynamic shared memory" if (size := module.kernel.shared_bytes) else ""

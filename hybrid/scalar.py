@@ -13,12 +13,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from hybrid.devices.select import select
 from hybrid.errors import CompileError, GraphError
-from hybrid.jit import ir
+from hybrid.jit import ir, ops
 from hybrid.jit.codegen.numbers import TYPES
 from hybrid.jit.errors import Span
 from hybrid.jit.language import parallel
+from hybrid.jit.passes import simplify
 from hybrid.jit.program import Program, Trace, generate, generate_inline, trace
-from hybrid.jit.types import F32, F64, ArrayType
+from hybrid.jit.types import F32, F64, I64, ArrayType, DType
 from hybrid.view import address_of, checked_dtype
 
 _CHUNK = 1 << 14
@@ -43,17 +44,35 @@ class ScalarFunction:
         self._dtype = checked_dtype(dtype)
         if self._dtype not in (F32, F64):
             raise GraphError(f"a ScalarFunction works on float32 or float64, not {self._dtype}")
-        one = ArrayType.dense(self._dtype, (1,))
         try:
-            self._inline = generate_inline(_trace(_once, function, value=one, result=one), "apply")
+            once, self._loop = _traces(function, self._dtype)
+            self._inline = generate_inline(once, "apply")
         except CompileError as error:
             if error.span and error.span.file == __file__:  # the fault is in how it meets its caller
                 name = getattr(function, "__name__", type(function).__name__)
                 error.message = f"{name} must take one value and return one real number: {error.message}"
             error.span = _users_part(error.span)
             raise
-        count, values = ArrayType.dense(np.dtype(np.int64), (1,)), ArrayType.dense(self._dtype, (_CHUNK,))
-        self._loop = _trace(_each, function, count=count, values=values)
+
+    @classmethod
+    def _of(cls, expr: ir.Expr, argument: ir.Var) -> ScalarFunction:
+        """From an expression of one variable, which has its type."""
+
+        def applied(traced: Trace) -> Trace:
+            body = ir.transform(traced.function.body, change)
+            return replace(traced, function=replace(traced.function, body=body))
+
+        def change(stmt: ir.Stmt) -> list[ir.Stmt]:
+            if not isinstance(stmt, ir.Store):
+                return [stmt]
+            (loaded,) = ir.variables(*stmt.values)
+            steps, value = simplify.name_repeats(ops.substitute(expr, {argument: loaded}))
+            return [*steps, replace(stmt, values=(value,))]
+
+        made = object.__new__(cls)
+        once, each = _placeholders(argument.dtype)
+        made._dtype, made._inline, made._loop = argument.dtype, generate_inline(applied(once), "apply"), applied(each)
+        return made
 
     def cuda_source(self, name: str) -> str:
         """CUDA C++ that defines the device function `name`. Put it before any `#include`, whose macros could clash."""
@@ -93,6 +112,19 @@ class ScalarFunction:
 
 def _users_part(span: Span | None) -> Span | None:
     return None if span is None or span.file == __file__ else replace(span, caller=_users_part(span.caller))
+
+
+def _traces(function: Callable[[Any], Any], dtype: DType) -> tuple[Trace, Trace]:
+    """Of the function applied to one value, and to many."""
+    one, count = ArrayType.dense(dtype, (1,)), ArrayType.dense(I64, (1,))
+    once = _trace(_once, function, value=one, result=one)
+    return once, _trace(_each, function, count=count, values=ArrayType.dense(dtype, (_CHUNK,)))
+
+
+@functools.cache
+def _placeholders(dtype: DType) -> tuple[Trace, Trace]:
+    """Traces whose one store is to be given another function of what was loaded."""
+    return _traces(np.negative, dtype)
 
 
 def _trace(kernel: Callable[..., None], function: Callable[[Any], Any], **arrays: ArrayType) -> Trace:

@@ -10,6 +10,7 @@ and after it (`Barrier`, `Intrinsic`, one element offset).
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -376,6 +377,8 @@ class Launch:
     """All blocks must run at once, as they wait for one another. Any smaller number of them will do."""
     dynamic_bytes: int = 0
     """Shared memory that is asked for at the launch."""
+    steady: frozenset[Buffer] | None = None
+    """Set if it may start before the launch before it ends, and waits inside. These arrays it may read before that."""
 
 
 def _gather(stmt: Stmt, names: tuple[str, ...]) -> Iterator[Any]:
@@ -436,6 +439,12 @@ def used(body: Iterable[Stmt]) -> dict[Var, None]:
 
 def defined(body: Iterable[Stmt]) -> dict[Var, None]:
     return dict.fromkeys(var for stmt in walk(body) for var in results(stmt))
+
+
+def reassigned(body: Iterable[Stmt]) -> set[Var]:
+    """The variables that more than one statement assigns."""
+    counts = collections.Counter(var for stmt in walk(body) for var in results(stmt))
+    return {var for var, count in counts.items() if count > 1}
 
 
 def escapes(stmt: Stmt) -> set[Label]:

@@ -86,6 +86,7 @@ def _table() -> dict[str, Spec]:
         "bitwise_count": Spec("iu", np.bitwise_count, "uint8"),
         "min": Spec("biuf", min),  # the builtins: the first operand, unless the second beats it
         "max": Spec("biuf", max),
+        "stored": Spec("fc", lambda x: x),  # the operand, which is rounded before anything uses it
         "real": Spec("c", np.real, "real"),
         "imag": Spec("c", np.imag, "real"),
         "complex": Spec("f", complex, "complex"),

@@ -21,6 +21,7 @@ from hybrid.jit.passes import (
     host,
     launches,
     nests,
+    overlap,
     races,
     scalars,
     simplify,
@@ -29,6 +30,7 @@ from hybrid.jit.passes import (
     updates,
     widen,
 )
+from hybrid.jit.passes.overlap import Overlap
 from hybrid.jit.types import C128, F64, ArrayType
 from hybrid.jit.verify import verify
 
@@ -46,6 +48,8 @@ class Trace:
     """The lines that widen a value to float64."""
     checked: bool = False
     """It has the checks of asserts and divisors, and its usages include what they read."""
+    overlap: Overlap | None = None
+    """Only a GPU heeds it."""
 
     def require(self, limits: Limits) -> None:
         """Refuse, at the user's line, what such a device cannot run."""
@@ -122,6 +126,8 @@ def generate(traced: Trace, name: str, target: Target, *, optimize: bool = True,
     if checked and not traced.checked:
         raise ValueError("a checked program needs trace(..., checked=True), since its asserts may read more arrays")
     parameters, on_cuda = traced.function.parameters, target == "cuda"
+    meeting = traced.overlap if on_cuda else None
+    parameters += (overlap.gate(),) if meeting and meeting.gated else ()
 
     def work() -> Program:
         body = traced.function.body if checked else ir.essential(traced.function.body)
@@ -132,7 +138,7 @@ def generate(traced: Trace, name: str, target: Target, *, optimize: bool = True,
         dialects = (CpuGroupPrinter, CudaGroupPrinter) if traced.function.geometry else (CpuPrinter, CudaPrinter)
         # No profiler shows a name on the CPU, so there tasks can share a binary.
         chooses = _may_choose(body, checked)
-        program = _print(lowered, parameters, memory, name if on_cuda else "task", dialects[on_cuda], chooses)
+        program = _print(lowered, parameters, memory, name if on_cuda else "task", dialects[on_cuda], chooses, meeting)
         for entry in program.entries if on_cuda else ():
             budget.require_parameters_fit(parameters[k] for k in entry.arguments)
         return program
@@ -162,7 +168,7 @@ def _lower_loops(body: ir.Body, memory: state.State, on_cuda: bool, optimize: bo
     body = nests.flatten(updates.resolve(body))
     body = nests.arrange(body) if optimize else body
     if on_cuda:
-        lowered = launches.lower(split.split(body) if optimize else body, memory, optimize)
+        lowered = launches.lower(split.split(body) if optimize else body, memory, optimize, checked)
         lowered = guards.lower(lowered, memory) if checked else lowered
     else:
         lowered = host.lower(body, memory, checked)
@@ -184,12 +190,14 @@ def _print(
     name: str,
     dialect: type[Printer],
     may_choose: bool,
+    meeting: Overlap | None,
 ) -> Program:
     entries: list[Entry] = []
     for launch in lowered:
         launch = replace(launch, body=scalars.read_first(launch.body))
         verify(launch.body, lowered=True)
         if ir.touched(launch.body)[1] or ir.contains(launch.body, ir.Intrinsic):
+            launch = overlap.apply(launch, meeting, parameters) if meeting else launch
             touched = set.union(*ir.touched(launch.body))
             suffix = f"_kernel{len(entries) + 1}" if entries else "_kernel"
             arguments = tuple(k for k, buffer in enumerate(parameters) if buffer in touched)

@@ -45,6 +45,8 @@ class Site:
     span: Span | None
     where: tuple[str | Field, ...] = ()
     """Says which iteration or thread sent it."""
+    task: str | None = None
+    """Set in a function that is fused from several."""
 
     def render(self, slots: Iterator[bytes]) -> str:
         return "".join(part if isinstance(part, str) else part.render(next(slots)) for part in self.parts + self.where)
@@ -59,11 +61,14 @@ def record_bytes(values: int) -> int:
     return 8 + SLOT * values
 
 
-def read_fault(record: bytes, sites: Sequence[Site]) -> str | None:
+def fault_site(record: bytes, sites: Sequence[Site]) -> Site | None:
     number = int.from_bytes(record[:8], "little")
-    if not number:
+    return sites[number - 1] if number else None
+
+
+def read_fault(record: bytes, sites: Sequence[Site]) -> str | None:
+    if (site := fault_site(record, sites)) is None:
         return None
-    site = sites[number - 1]
     text = site.render(record[at : at + SLOT] for at in range(8, len(record), SLOT))
     return f"{text}\n{site.span.render()}" if site.span else text
 

@@ -40,6 +40,8 @@ class Device(abc.ABC):
     compute_capability: tuple[int, int] | None = None
     multiprocessors: int = 0
     """Zero on the CPU."""
+    overlaps_launches: bool = False
+    """Whether a kernel in a graph can start before the one before it ends."""
     limits = Limits("the CPU device")
 
     def __str__(self) -> str:

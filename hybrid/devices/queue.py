@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from hybrid.devices.base import Action, Device, Streams
 from hybrid.devices.commands import Address, Cell, Command, Control, Element, Item, Update, present, walk
 from hybrid.devices.stopwatch import Stopwatch
-from hybrid.errors import DeviceError, blame
+from hybrid.errors import DeviceError, TaskFault, blame
 from hybrid.grid import Grid
 from hybrid.jit.program import Program
-from hybrid.jit.report import PRINT_SLOTS, SLOT
+from hybrid.jit.report import PRINT_SLOTS, SLOT, fault_site
 
 if TYPE_CHECKING:
     from hybrid.devices.cuda.module import Module
-    from hybrid.provider import Context, Provider
+    from hybrid.provider import Context, Provider, Session
 
 
 class Fence(Protocol):
@@ -87,18 +87,23 @@ class Queue(abc.ABC):
         def run() -> None:
             enqueue()
             self.wait()
-            if message := program.failure(self.device.read(fault, program.fault_size)):
+            if message := program.failure(record := self.device.read(fault, program.fault_size)):
                 # A kernel that stopped early may have left its counters anywhere. What it printed is kept.
                 log = program.state_bytes if program.log is None else program.log
                 self.device.zero(state, log)
                 if (rest := log + PRINT_SLOTS * SLOT) < program.state_bytes:
                     self.device.zero(state + rest, program.state_bytes - rest)
-                raise DeviceError(message)
+                site = fault_site(record, program.sites)
+                raise TaskFault(f"task {site.task!r}: {message}") if site and site.task else DeviceError(message)
 
         return run
 
     @abc.abstractmethod
     def context(self, provider: Provider) -> Context: ...
+
+    def session(self) -> Session | None:
+        """The means to time work on scratch data, on a device where that is how choices are made."""
+        return None
 
     @abc.abstractmethod
     def staging(self, nbytes: int) -> tuple[NDArray[np.uint8], Action]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -75,6 +75,8 @@ class ControlCall:
     """Its own, without those of its bodies."""
     task: ControlTask
     bodies: tuple[tuple[Step, ...], ...]
+    unroll: int = 1
+    """The iterations in one pass of a loop on the device."""
 
 
 Call = KernelCall | RawCall | LibraryCall | ControlCall
@@ -93,6 +95,13 @@ class Step:
     _implicit: bool = field(default=False, repr=False)
     """The plan added it for a Param."""
     _cost: Cost = field(default_factory=Cost, repr=False, compare=False)
+    _operation: Operation | None = field(default=None, repr=False, compare=False)
+    """A library task's, before it was expanded."""
+    _pinned: bool = field(default=False, repr=False)
+    _parts: tuple[Step, ...] = field(default=(), repr=False)
+    """The steps as they were written, if the optimiser has fused them or chosen another way."""
+    _notes: tuple[str, ...] = field(default=(), repr=False)
+    """What the optimiser did, and what it did not."""
 
     def _label(self, use: Use) -> str:
         given = (argument for argument in self._arguments if argument[1]._storage is use.view._storage)
@@ -102,6 +111,21 @@ class Step:
     @property
     def _name(self) -> str:
         return "+".join(self.tasks)
+
+
+def joined(members: Sequence[Step], calls: Sequence[Call], notes: Sequence[str]) -> Step:
+    """One step that does the work of `members` with these calls."""
+    told = (*(note for member in members for note in member._notes), *notes)
+    if len(members) == 1 and tuple(calls) == members[0]._calls:
+        return replace(members[0], _notes=told) if notes else members[0]
+    return Step(
+        tuple(task for member in members for task in member.tasks),
+        tuple(calls),
+        tuple(argument for member in members for argument in member._arguments),
+        _cost=Cost(*(member._cost for member in members)),
+        _parts=tuple(part for member in members for part in member._parts or [member]),
+        _notes=told,
+    )
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:
@@ -139,19 +163,26 @@ def step(task: KernelTask | RawTask | LibraryTask, compile_raw: RawCompiler, lim
         with blame(task.name):
             function = unwrapped(task.function)
             title = f"kernel {getattr(function, '__name__', type(function).__name__)}"
-            return Step((task.name,), (kernel_call(title, task, checked),), _implicit=task.implicit)
-    operation = task.operation
+            calls = (kernel_call(title, task, checked),)
+            return Step((task.name,), calls, _implicit=task.implicit, _pinned=task.pinned)
+    return replace(library_step(task.name, task.operation, checked=checked), _pinned=task.pinned)
+
+
+def library_step(
+    task: str, operation: Operation, *, checked: bool, parts: Sequence[Operation | Kernel] | None = None
+) -> Step:
+    """`parts` are one of the provider's alternatives, whose operations are expanded in their turn."""
     arguments = operation.arguments
-    with blame(task.name, foreign=operation.provider):
+    with blame(task, foreign=operation.provider):
         for name, argument in arguments.items():
             if argument.access is not Access.READ:
                 require_writeable(argument.array, repr(name))
-        provider = registry.find(operation.provider)
-        parts = [] if operation.empty else expanded(provider, operation)
+        registry.find(operation.provider)
+        parts = [each for part in ([operation] if parts is None else parts) for each in _expansion(part)]
         calls: list[Call] = []
         for part in parts:
             if isinstance(part, Kernel):
-                calls.append(kernel_call(part.purpose, KernelTask.of(task.name, part.function, part.args), checked))
+                calls.append(kernel_call(part.purpose, KernelTask.of(task, part.function, part.args), checked))
             elif not part.empty:
                 calls += _library_calls(replace(part, loop_safe=part.loop_safe and operation.loop_safe))
         given = {argument.array._storage for argument in arguments.values()}
@@ -162,7 +193,13 @@ def step(task: KernelTask | RawTask | LibraryTask, compile_raw: RawCompiler, lim
                     f"{operation.provider} brought in the NumPy array {use.name!r} in `expand`, too late to upload it. "
                     "Make it an argument of the operation"
                 )
-    return Step((task.name,), tuple(calls), tuple((name, a.array) for name, a in arguments.items()))
+    return Step((task,), tuple(calls), tuple((name, a.array) for name, a in arguments.items()), _operation=operation)
+
+
+def _expansion(part: Operation | Kernel) -> list[Operation | Kernel]:
+    if isinstance(part, Kernel):
+        return [part]
+    return [] if part.empty else expanded(registry.find(part.provider), part)
 
 
 def expanded(provider: Provider, operation: Operation) -> list[Operation | Kernel]:

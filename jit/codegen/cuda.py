@@ -49,6 +49,8 @@ class CudaPrinter(Printer):
         reloaded = written.intersection(access.buffer for access in accesses if not access.writes)
         if entry.may_choose and any(buffer.space in ("argument", "state") for buffer in reloaded):
             shared = shared | (set(self.parameters) - written)
+        if entry.launch.steady is not None:  # or their loads could move up past the wait
+            shared = shared | (set(self.parameters) - entry.launch.steady)
         pointers = [
             f"const {TYPES[buffer.type.dtype]} {self.array(buffer)}"
             if buffer.by_value
@@ -90,6 +92,9 @@ class CudaPrinter(Printer):
         if expr.name in ("absolute", "min", "max", "minimum", "maximum", "fmin", "fmax"):
             return f"{self.type(expr)}(hy_opaque({super().operand(expr)}))"
         return super().operand(expr)
+
+    def stored(self, value: ir.Expr) -> str:
+        return self.call("hy_stored", value)
 
     def real(self, op: ir.Op) -> str:
         exponent = op.args[-1]

@@ -125,6 +125,8 @@ class Expressions:
             return chosen if self.type(*expr.args[1:]) == self.type(expr) else _converted(self.type(expr), chosen)
         if expr.name == "cast":
             return self._cast(expr)
+        if expr.name == "stored":
+            return self.stored(expr.args[0])
         source = expr.args[0].dtype
         if is_narrow(source):
             return self._narrow(expr)
@@ -133,6 +135,10 @@ class Expressions:
         if expr.name in _COMPARE:
             return self._infix(_COMPARE[expr.name], *expr.args)
         return self.real(expr) if kind(source) == "f" else self._bool(expr) if source == BOOL else self._integer(expr)
+
+    def stored(self, value: ir.Expr) -> str:
+        """Enough for a compiler that never fuses a product with a sum."""
+        return self.operand(value)
 
     def _infix(self, symbol: str, a: ir.Expr, b: ir.Expr) -> str:
         return f"({self.operand(a)} {symbol} {self.operand(b)})"

@@ -48,13 +48,13 @@ def _widen_sums(body: ir.Body) -> ir.Body:
     return ir.transform(body, change)
 
 
-def _cost(body: ir.Body) -> int:
+def cost(body: ir.Body) -> int:
     """Roughly how many statements run."""
     total = 0
     for stmt in body:
         extents = stmt.extents if isinstance(stmt, ir.Parallel) else (stmt.stop,) if isinstance(stmt, ir.For) else ()
         trips = math.prod(e.value if isinstance(e, ir.Const) else min(ir.bounds(e)[1], 1 << 16) for e in extents)
-        total += 1 + (32 if isinstance(stmt, ir.Loop) else trips) * sum(map(_cost, ir.blocks(stmt)))
+        total += 1 + (32 if isinstance(stmt, ir.Loop) else trips) * sum(map(cost, ir.blocks(stmt)))
     return total
 
 
@@ -91,7 +91,7 @@ class _Lowering:
             return 1  # workers would race on the totals of a loop further out
         local = sum(stmt.buffer.type.nbytes for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Allocate))
         longest = max(ir.bounds(extent)[1] for extent in loop.extents)
-        return min(CHUNKS, longest, _cost(ir.essential((loop,))) // WORTH_A_THREAD, state.SPILL_BUDGET // max(local, 1))
+        return min(CHUNKS, longest, cost(ir.essential((loop,))) // WORTH_A_THREAD, state.SPILL_BUDGET // max(local, 1))
 
     def _workers(self, loop: ir.Parallel, count: int) -> Iterator[ir.Stmt]:
         chunk = ir.Var("chunk", I64, (0, count - 1))

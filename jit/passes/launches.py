@@ -1,9 +1,9 @@
 """Cuts a function into GPU launches.
 
 A parallel loop at the top level is a launch. Serial code joins a neighbour where it can: before a
-loop if every thread may repeat it, or after a reduction, in the block that finishes last. Control
-flow around parallel loops is one launch whose blocks wait for one another. Variables cross from
-one launch to the next through the function's state.
+loop if every thread may repeat it, or after one, in the block that finishes last. Control flow
+around parallel loops is one launch whose blocks wait for one another. Variables cross from one
+launch to the next through the function's state.
 """
 
 from __future__ import annotations
@@ -13,7 +13,10 @@ from dataclasses import dataclass
 
 from hybrid.jit import ir, ops
 from hybrid.jit.passes import state, teams
-from hybrid.jit.passes.distribute import ALONE
+from hybrid.jit.passes.distribute import ALONE, product
+
+MOST_AWAITED = 1 << 20
+"""Iterations. To learn which is last, every block has to sign off, and a longer loop loses more than a launch by it."""
 
 
 @dataclass
@@ -21,15 +24,33 @@ class _Stage:
     before: ir.Body = ()
     main: ir.Stmt | None = None
     after: ir.Body = ()
+    waits: bool = False
+    """The loop has no totals, and still `after` must wait for all of it."""
 
     @property
     def body(self) -> ir.Body:
         return (*self.before, *([self.main] if self.main else []), *self.after)
 
 
-def _stages(body: ir.Body) -> list[_Stage]:
+def count(body: ir.Body) -> int:
+    """How many launches an optimised function takes."""
+    return len(_stages(body, joins=True))
+
+
+def _stages(body: ir.Body, joins: bool) -> list[_Stage]:
     stages: list[_Stage] = []
     serial: ir.Body = ()
+
+    def finish(serial: ir.Body) -> None:
+        last = stages[-1] if stages else _Stage()
+        if joins and isinstance(last.main, ir.Parallel):
+            hazards = teams.Hazards(*ir.touched(last.body))
+            waits = any(map(hazards.conflict, serial))
+            if not waits or ir.bounds(product(last.main.extents))[1] <= MOST_AWAITED:
+                last.after, last.waits = serial, waits
+                return
+        stages.append(_Stage(after=serial))
+
     for parallel, group in itertools.groupby(body, lambda stmt: ir.contains([stmt], ir.Parallel)):
         if not parallel:
             serial = tuple(group)
@@ -42,15 +63,17 @@ def _stages(body: ir.Body) -> list[_Stage]:
                 or ir.contains(serial, ir.For, ir.Loop)
                 or ir.touched(serial)[0] & ir.touched([main])[1]
             ):
-                stages.append(_Stage(after=serial))
+                finish(serial)
                 serial = ()
             stages.append(_Stage(serial, main))
             serial = ()
-    return [*stages, _Stage(after=serial)] if serial else stages
+    if serial:
+        finish(serial)
+    return stages
 
 
-def lower(body: ir.Body, memory: state.State, optimize: bool) -> list[ir.Launch]:
-    stages = _stages(body)
+def lower(body: ir.Body, memory: state.State, optimize: bool, checked: bool) -> list[ir.Launch]:
+    stages = _stages(body, joins=optimize and not checked and not ir.contains(body, ir.Print))
     last_use = {var: k for k, stage in enumerate(stages) for var in ir.used(stage.body)}
     uses, zero = teams.count_uses(body), (ops.index(0),)
     slots: dict[ir.Var, ir.Buffer] = {}
@@ -73,7 +96,7 @@ def lower(body: ir.Body, memory: state.State, optimize: bool) -> list[ir.Launch]
         if stage.main is None:
             out += after
         elif isinstance(stage.main, ir.Parallel):
-            out += lowering.single_loop(stage.main, after)
+            out += lowering.single_loop(stage.main, after, stage.waits)
         else:
             out += lowering.whole_grid((stage.main,), after)
         launches.append(lowering.launch(out))

@@ -87,15 +87,44 @@ def prune(body: ir.Body) -> ir.Body:
     return tuple(keep(body))
 
 
+def name_repeats(expr: ir.Expr) -> tuple[list[ir.Stmt], ir.Expr]:
+    """Assignments, and what is left of `expr`, in which no operation is written out twice."""
+    counts = Counter(node for node in ir.nodes(expr) if isinstance(node, ir.Op))
+    names: dict[ir.Expr, ir.Var] = {}
+    steps: list[ir.Stmt] = []
+
+    def visit(node: ir.Expr, outer: int) -> ir.Expr:
+        if node in names or not isinstance(node, ir.Op):
+            return names.get(node, node)
+        value = replace(node, args=tuple(visit(arg, counts[node]) for arg in node.args))
+        if counts[node] <= outer:
+            return value
+        names[node] = var = ir.Var("part", node.dtype, node.bounds)
+        steps.append(ir.Assign(var, value))
+        return var
+
+    return steps, visit(expr, 1)
+
+
 _Known = dict[ir.Buffer, dict[Hashable, tuple[Linear, ir.Expr, bool]]]
 """By array and element: its offset, its value, and whether a barrier has passed since."""
 
 
 def keep_in_registers(body: ir.Body) -> ir.Body:
     """Reuse what a thread has loaded or stored, so that a row moves once however many loops cross it."""
-    counts = Counter(var for stmt in ir.walk(body) for var in ir.results(stmt))
-    changing = {var for var, count in counts.items() if count > 1}
-    return _drop_overwritten(_reuse(body, {}, changing), changing)
+    changing = ir.reassigned(body)
+    return _drop_unread(_drop_overwritten(_reuse(body, {}, changing), changing))
+
+
+def _drop_unread(body: ir.Body) -> ir.Body:
+    """A row in shared memory, all of whose loads have become registers."""
+    reads, writes = ir.touched(body)
+    unread = {buffer for buffer in writes - reads if buffer.space == "shared"}
+    return ir.transform(body, lambda s: [] if isinstance(s, ir.Store) and s.buffer in unread else [s]) if unread else body
+
+
+def drop_overwritten(body: ir.Body) -> ir.Body:
+    return _drop_overwritten(body, ir.reassigned(body))
 
 
 def _drop_overwritten(body: ir.Body, changing: set[ir.Var]) -> ir.Body:

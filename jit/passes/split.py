@@ -18,6 +18,10 @@ def split(body: ir.Body) -> ir.Body:
     return tuple(new for stmt in body for new in (_split(stmt) if isinstance(stmt, ir.Parallel) else None) or [stmt])
 
 
+def applies(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Parallel) and _split(stmt) is not None
+
+
 def _split(rows: ir.Parallel) -> list[ir.Stmt] | None:
     loops = [k for k, stmt in enumerate(rows.body) if ir.contains([stmt], ir.Parallel)]
     if len(loops) != 1:

@@ -72,8 +72,8 @@ class Lowering:
         lowered = _settle_barriers(state.finish((*self._header, *body), self.memory, self.homes))
         return ir.Launch(lowered, self.blocks, self.threads, self.resident and self.blocks > 1)
 
-    def single_loop(self, loop: ir.Parallel, after: ir.Body) -> list[ir.Stmt]:
-        """A launch of one loop. One thread runs `after`; if the loop reduces, once all the others are done."""
+    def single_loop(self, loop: ir.Parallel, after: ir.Body, waits: bool) -> list[ir.Stmt]:
+        """A launch of one loop. One thread runs `after`; if that `waits` or the loop reduces, once the rest are done."""
         size = shapes.team_size(loop, self.optimize)
         work = Work.of(loop, self.optimize)
         if size > WARP:
@@ -94,18 +94,20 @@ class Lowering:
         loop, width, unroll, wanted = self._plan(loop, size)
         grid = self._grid(min(wanted, self._most_blocks))
         out = [*state.reset(loop), *self._spread(loop, grid, size, width, unroll)]
-        if not loop.reductions:
+        if not loop.reductions and not waits:
             return [*out, ir.If(grid.leader, after)]
         block = Team("block", self.thread, self.threads)
         out += self._all_reduce(loop, block)
         finale: list[ir.Stmt] = [ir.If(block.leader, after)]
         if self.blocks == 1:
             # A shuffle does not order memory, so one warp's reduction is not a barrier.
-            return [*out, *([self._barrier(block)] if self.threads == WARP else []), *finale]
-        publish, collect = self._exchange(loop, grid)
+            return [*out, *([self._barrier(block)] if self.threads == WARP or waits else []), *finale]
+        if loop.reductions:
+            publish, collect = self._exchange(loop, grid)
+            out, finale = [*out, publish], [*collect, *finale]
         last = ir.Var("last", BOOL)
         ticket = ir.Barrier("last_block", (last,), buffer=self.memory.reserve("ticket", U32, 1))
-        return [*out, publish, ticket, ir.If(last, (*collect, *finale))]
+        return [*out, ticket, ir.If(last, tuple(finale))]
 
     def whole_grid(self, body: ir.Body, after: ir.Body) -> list[ir.Stmt]:
         """A launch with parallel loops inside serial control flow, so that its blocks wait for one another."""

@@ -16,8 +16,7 @@ from hybrid.jit.types import I64
 
 def widen(body: ir.Body) -> ir.Body:
     body = ir.transform(body, lambda stmt: _unroll(stmt) if isinstance(stmt, ir.For) else [stmt])
-    counts = Counter(var for stmt in ir.walk(body) for var in ir.results(stmt))
-    return _merge(body, *ir.touched(body), {var for var, count in counts.items() if count > 1})
+    return _merge(body, *ir.touched(body), ir.reassigned(body))
 
 
 def _unroll(loop: ir.For) -> Iterable[ir.Stmt]:

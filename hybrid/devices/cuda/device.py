@@ -62,6 +62,10 @@ class Stream:
             check(self.cu.cuEventRecord(self._event, other))
             check(self.cu.cuStreamWaitEvent(self.handle, self._event, 0))
 
+    def last_nodes(self) -> list[Any]:
+        """During a capture, what the next work will depend on."""
+        return [self.cu.CUgraphNode(int(node)) for node in check(self.cu.cuStreamGetCaptureInfo(self.handle))[3]]
+
     def wait(self) -> None:
         check(self.cu.cuStreamSynchronize(self.handle))
 
@@ -107,6 +111,7 @@ class CudaDevice(Device):
             self._attribute("COMPUTE_CAPABILITY_MAJOR"),
             self._attribute("COMPUTE_CAPABILITY_MINOR"),
         )
+        self.overlaps_launches = self.compute_capability >= (9, 0)
         self._arch = "sm_{}{}".format(*self.compute_capability)
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")

@@ -50,8 +50,10 @@ class Launcher:
         values: Sequence[Address | bytes],
         *,
         cooperative: bool = False,
+        waits: bool = False,
     ) -> None:
-        self.stream, self.function, self.cooperative = stream, function, cooperative
+        """A kernel that `waits` for the one before it by itself may start early."""
+        self.stream, self.function, self.cooperative, self.waits = stream, function, cooperative, waits
         self.cells = [value for value in values if isinstance(value, Cell)]
         self.shape = function.handle, *grid.groups, *grid.group_size, dynamic_bytes
         data = [v if isinstance(v, bytes) else b"" if isinstance(v, Cell) else v.to_bytes(8, "little") for v in values]
@@ -66,10 +68,30 @@ class Launcher:
         cu, stream = self.stream.cu, self.stream
         if self.cooperative:
             check(cu.cuLaunchCooperativeKernel(*self.shape, stream.handle, self.parameters))
+        elif self.waits and self._follows_a_kernel():
+            check(cu.cuLaunchKernelEx(self._early(), self.function.handle, self.parameters, 0))
         else:
             check(cu.cuLaunchKernel(*self.shape, stream.handle, self.parameters, 0))
         if self.cells and stream.watcher:
             stream.watcher(self)
+
+    def _follows_a_kernel(self) -> bool:
+        """In a graph. Outside one, the kernel before might be another plan's, and write what this one loads early."""
+        cu = self.stream.cu
+        if not check(cu.cuStreamIsCapturing(self.stream.handle)):
+            return False
+        kinds = [check(cu.cuGraphNodeGetType(node)) for node in self.stream.last_nodes()]
+        return kinds == [cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL]
+
+    def _early(self) -> Any:
+        cu = self.stream.cu
+        config, attribute = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        _, config.gridDimX, config.gridDimY, config.gridDimZ, *group, config.sharedMemBytes = self.shape
+        config.blockDimX, config.blockDimY, config.blockDimZ = group
+        config.hStream, config.attrs, config.numAttrs = self.stream.handle, [attribute], 1
+        return config
 
     def node_parameters(self, context: Any) -> Any:
         """The same launch, as a graph's node describes it. The driver reads the cells whenever it is given this."""

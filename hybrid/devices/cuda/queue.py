@@ -140,7 +140,8 @@ class CudaQueue(Queue):
         if launch.resident:
             blocks = min(blocks, self._resident(function, launch.threads, launch.dynamic_bytes))
         grid = Grid(blocks, launch.threads)
-        return Launcher(self.stream, function, grid, launch.dynamic_bytes, addresses, cooperative=launch.resident)
+        how = {"cooperative": launch.resident, "waits": launch.steady is not None}
+        return Launcher(self.stream, function, grid, launch.dynamic_bytes, addresses, **how)
 
     def _allow_shared(self, function: Function, dynamic_bytes: int) -> None:
         if dynamic_bytes:
@@ -154,7 +155,10 @@ class CudaQueue(Queue):
 
     def context(self, provider: Provider) -> Context:
         list(provider.libraries())
-        return provider.open(CudaSession(self.device, self.stream))
+        return provider.open(self.session())
+
+    def session(self) -> CudaSession:
+        return CudaSession(self.device, self.stream)
 
     def conditions(self, items: Sequence[Item]) -> Conditions | None:
         """What tests the flags of these commands, if they have any."""

@@ -4,6 +4,22 @@ HY_INLINE int hy_thread() { return threadIdx.x; }
 
 HY_INLINE int hy_block() { return blockIdx.x; }
 
+HY_INLINE int hy_block_from_end() { return hy_blocks() - 1 - hy_block(); }
+
+// The next launch may start once every block of this one has said so.
+HY_INLINE void hy_start_next() {
+#if defined(__CUDACC__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns when the launch before has ended, and its writes can be seen.
+HY_INLINE void hy_wait_for_earlier() {
+#if defined(__CUDACC__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 HY_INLINE int hy_blocks() { return gridDim.x; }
 
 HY_INLINE int hy_popcount(u64 x) { return __popcll(x); }
@@ -65,6 +81,11 @@ template <class T, class F> HY_INLINE T hy_by_words(T value, F exchange) {
     for (int k = 0; k < int(sizeof(words) / 4); ++k) words[k] = exchange(words[k]);
     HY_COPY(&value, words, sizeof(T));
     return value;
+}
+
+// The assembler fuses a product with a sum wherever it sees both.
+template <class T> HY_INLINE T hy_stored(T value) {
+    return hy_by_words(value, [](u32 word) { return hy_opaque(word); });
 }
 
 template <class T> HY_INLINE T hy_shuffle_xor(u32 mask, T value, int distance) {

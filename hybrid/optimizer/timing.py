@@ -1,0 +1,130 @@
+"""Times ways of running some steps, on scratch data."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hybrid.devices.base import Action
+from hybrid.devices.commands import Address, Cell, Command, present
+from hybrid.devices.queue import Queue
+from hybrid.errors import FatalError, HybridError, OutOfMemory, blame
+from hybrid.jit.program import Program
+from hybrid.jit.types import is_integer
+from hybrid.optimizer.regions import Regions
+from hybrid.planning.steps import Call, LibraryCall, Step, by_value
+from hybrid.provider import Access, Context, Session
+from hybrid.view import Storage, View, format_bytes
+
+
+Calls = list[tuple[Step, Call]]
+Compiled = tuple[Mapping[Call, Program], Mapping[Call, bytes]]
+
+
+@dataclass
+class Trials:
+    """What it makes for one trial is released at its end, and the libraries' handles with `resources`."""
+
+    queue: Queue
+    session: Session
+    compile: Callable[[Calls], Compiled]
+    memory_limit: int | None
+    resources: contextlib.ExitStack
+    _contexts: dict[str, Context] = field(default_factory=dict)
+
+    def run(self, ways: Mapping[str, Callable[[], Sequence[Step]]], written: Step) -> dict[str, float | str]:
+        """The seconds that each way takes, or why it does not run. `written` is the library task as it stands."""
+        assert written._operation
+        inputs = [argument for argument in written._operation.arguments.values() if argument.access is not Access.WRITE]
+        if any(is_integer(a.array.dtype) and a.array.dtype.itemsize > 1 and not a.constant for a in inputs):
+            return dict.fromkeys(ways, "its integer arguments may be indices, so it cannot be timed on random data")
+        constants = {argument.array._storage for argument in inputs if argument.constant}
+        results: dict[str, float | str] = {}
+        made: dict[str, Calls] = {}
+        for name, steps in ways.items():
+            with _noting(results, name):
+                made[name] = [(step, call) for step in steps() for call in step._calls]
+        compiled = self.compile([each for calls in made.values() for each in calls])
+        self.queue.finish()
+        with self.queue.device.exclusive():
+            for name, calls in made.items():
+                with _noting(results, name), contextlib.ExitStack() as stack:
+                    results[name] = self._time(calls, compiled, constants, stack)
+        return {name: results[name] for name in ways}
+
+    def _time(self, calls: Calls, compiled: Compiled, constants: set[Storage], stack: contextlib.ExitStack) -> float:
+        (programs, binaries), views = compiled, [use.view for _, call in calls for use in call.uses]
+        address = self._scratch([view for view in views if view._storage not in constants], stack)
+        commands: list[Command] = []
+        for step, call in calls:
+            at = [use.view._offset if use.view._storage in constants else address(use.view) for use in call.uses]
+            if isinstance(call, LibraryCall):
+                with blame(step._name, foreign=call.title):
+                    commands.append(Command(self._library(call, at, stack), (), step._name, call.title))
+            elif call in binaries:
+                loaded, unload = self.queue.load(binaries[call])
+                stack.callback(unload)
+                state = self._zeros(programs[call].state_bytes, stack)
+                commands.append(Command(self.queue.kernel(programs[call], loaded, at, state), (), step._name))
+
+        def enqueue() -> None:
+            for command in commands:
+                command()
+
+        return self.session.time(enqueue) if commands else 0.0
+
+    def _library(self, call: LibraryCall, addresses: Sequence[Address], stack: contextlib.ExitStack) -> Action:
+        named = {use.name: present(address) for use, address in zip(call.uses, addresses, strict=True)}
+        prepared = self._context(call).prepare(call.operation, named)
+        stack.callback(prepared.close)
+        memory = self._zeros(prepared.workspace_bytes, stack), self._zeros(prepared.state_bytes, stack)
+        prepared.initialize(*memory)
+        return functools.partial(prepared.enqueue, *memory)
+
+    def _context(self, call: LibraryCall) -> Context:
+        if call.provider.id not in self._contexts:
+            self._contexts[call.provider.id] = context = self.queue.context(call.provider)
+            self.resources.callback(self.queue.device.release, context.close)
+        return self._contexts[call.provider.id]
+
+    def _zeros(self, nbytes: int, stack: contextlib.ExitStack) -> int:
+        address = stack.enter_context(self.session.scratch(nbytes))
+        if nbytes:
+            self.queue.device.zero(address, nbytes)
+        return address
+
+    def _scratch(self, views: Sequence[View], stack: contextlib.ExitStack) -> Callable[[View], Address]:
+        """Random data, in which the views alias as they really do."""
+        arrays = [view for view in views if view.size and not by_value(view)]
+        regions = Regions(arrays)
+        wholes: dict[Hashable, View] = {}
+        for view in arrays:
+            _, low, high = region = regions.of(view)
+            wholes.setdefault(region, View(view._storage, low, (-((low - high) // view.dtype.itemsize),), None, view.dtype))
+        if self.memory_limit is not None and (nbytes := sum(v.nbytes for v in wholes.values())) > self.memory_limit:
+            raise OutOfMemory(f"timing it takes {format_bytes(nbytes)}, which is over the memory_limit")
+        shifts = {key: stack.enter_context(self.session.scratch(view)) - view._offset for key, view in wholes.items()}
+
+        def address(view: View) -> Address:
+            if by_value(view):
+                cell = Cell(view.nbytes, is_pointer=False)
+                cell.data[:] = np.ones(view.shape, view.dtype).tobytes()
+                stack.callback(lambda: cell)  # a launch points into it
+                return cell
+            return view._offset + shifts[regions.of(view)] if view.size else 0
+
+        return address
+
+
+@contextlib.contextmanager
+def _noting(results: dict[str, float | str], name: str) -> Iterator[None]:
+    try:
+        yield
+    except FatalError:
+        raise
+    except HybridError as error:
+        results[name] = str(error).partition("\n")[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,8 +52,7 @@ def _counted(count: int, noun: str) -> str:
 
 def _parts(graph: Graph, batch: Batch) -> list[Graph]:
     """Before, each chunk, and after."""
-    ends = [0, *itertools.accumulate((len(chunk.tasks) for chunk in batch.chunks), initial=batch.before), None]
-    return [replace(graph, steps=graph.steps[start:end]) for start, end in itertools.pairwise(ends)]
+    return [replace(graph, steps=steps) for steps in batch.parts(graph.steps)]
 
 
 def turns(graph: Graph, batch: Batch | None) -> list[Graph]:

@@ -22,6 +22,8 @@ from hybrid.graph import GraphSnapshot
 from hybrid.jit import readings, stack
 from hybrid.jit.program import Program, generate
 from hybrid.loading import Loader
+from hybrid.optimizer import Optimizer
+from hybrid.optimizer.timing import Trials
 from hybrid.options import Options
 from hybrid.planning import memory, params, steps, transfers
 from hybrid.planning.byteset import ByteSet
@@ -91,6 +93,11 @@ class Builder:
         self._readings: readings.Readings = {}
         self._mirrors: list[Mirror] = []
         self._loader: Loader | None = None
+        self._optimizer = None
+        if options.optimize and not options.checked:
+            # Blocks that wait for their turn would take the room of other branches.
+            overlaps = self.device.overlaps_launches and options.cuda_graph and not options.concurrent
+            self._optimizer = Optimizer(overlaps=overlaps, repeatable=None)
         tracer = functools.partial(
             steps.step, compile_raw=self._compile_raw, limits=self.device.limits, checked=options.checked
         )
@@ -149,6 +156,11 @@ class Builder:
             transfers.refuse_unwritten_reads(graph)
         traffic = transfers.plan(graphs)
         _refuse_split_state(traffic, commons.builts)
+        writes = {u.view._storage for graph in graphs for _, call in graph.calls() for u in call.uses if u.usage.writes}
+        if self._optimizer:
+            with contextlib.ExitStack() as handles:
+                optimizer = self._optimizer if first else self._optimizer.fork()
+                graphs, batches = optimizer.optimize(graphs, batches, self._trials(handles))
         spent += self._constant_bytes * first
         loader = Loader(commons, self.options, resources, self.loans, self._loader, spent)
         declared = {view._storage for view in views}
@@ -171,7 +183,6 @@ class Builder:
         for (leg, *_), snapshot in zip(legs, snapshots, strict=True):
             leg.run.refresh = _refreshes(snapshot)
         runs = [leg.run for route in legs for leg in route]
-        writes = {use.view._storage for _, call in calls for use in call.uses if use.usage.writes}
         writes |= {view._storage for batch in batches.values() for view in batch.written(given)}
         fixed = {view: placed(view)._storage for view in given if isinstance(view._storage, Memory)}
         borrowed = frozenset(storage for storage in fixed.values() if isinstance(storage, Memory))
@@ -195,6 +206,11 @@ class Builder:
             self._loader, self._programs, self._mirrors = loader, programs, built.mirrors
         commons.builts.add(built)
         return built
+
+    def _trials(self, handles: contextlib.ExitStack) -> Trials | None:
+        queue, compile_ = self.commons.queue, functools.partial(_compile, device=self.device, options=self.options)
+        session = queue.session()
+        return Trials(queue, session, compile_, self.options.memory_limit, handles) if session else None
 
     def _copied_and_written(self, snapshots: Sequence[GraphSnapshot], forms: params.Forms) -> list[str]:
         """The Params whose defaults must be copied to be reshaped, and copied back. Only a trace can tell."""

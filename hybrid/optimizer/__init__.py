@@ -10,10 +10,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from hybrid.jit import stack
 from hybrid.jit.passes.overlap import Overlap
 from hybrid.optimizer import gaps, kernels, versions
 from hybrid.optimizer.liveness import Liveness
@@ -48,7 +50,8 @@ class Optimizer:
         done, cut = [], {}
         for graph in graphs:
             batch = batches.get(graph.name)
-            runs = self._runs(batch.parts(graph.steps) if batch else [graph.steps], chooser)
+            parts = batch.parts(graph.steps) if batch else [graph.steps]
+            runs = stack.deeply(functools.partial(self._runs, parts, chooser))
             done.append(replace(graph, steps=tuple(itertools.chain.from_iterable(runs))))
             if batch:
                 cut[graph.name] = replace(batch, sizes=tuple(map(len, runs)))

@@ -14,7 +14,7 @@ from hybrid.optimizer.liveness import Liveness
 from hybrid.planning.steps import KernelCall, Step
 from hybrid.provider import Access, Epilogue
 from hybrid.scalar import ScalarFunction
-from hybrid.view import Scratch, View, identity, overlaps, same_view
+from hybrid.view import Scratch, Storage, View, identity, overlaps, same_view
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,11 @@ def _extended(chain: _Chain, step: Step) -> _Chain:
 
     def is_source(element: Element) -> bool:
         view = views[element.buffer]
-        return (view._storage.space, start(element), view.dtype) == (source._storage.space, source._offset, source.dtype)
+        return (view._storage.space, start(element), view.dtype) == (
+            source._storage.space,
+            source._offset,
+            source.dtype,
+        )
 
     link = next(filter(is_source, found.inputs.values()), None)
     if link is None:
@@ -90,7 +94,7 @@ def _extended(chain: _Chain, step: Step) -> _Chain:
     return _Chain(out, bounded(ops.substitute(found.value, values)), operands, (*chain.written, out))
 
 
-def _epilogue(chain: _Chain, result: ir.Var, live: set[object]) -> Epilogue:
+def _epilogue(chain: _Chain, result: ir.Var, live: set[Storage]) -> Epilogue:
     out = chain.out
     for view in chain.written:
         if not same_view(view, out) and (not isinstance(view._storage, Scratch) or view._storage in live):

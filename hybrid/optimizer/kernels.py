@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -114,7 +113,9 @@ def _join(first: _Group, second: _Group) -> tuple[_Group, str]:
         use = _merged([uses[k] for k in members])
         array = ArrayType(use.view.dtype, (use.view.size,), (1,), min(use.view.alignment, 16))
         roots[root := replace(buffers[members[0]], type=array)] = use
-        places |= {buffers[k]: (root, (uses[k].view._offset - use.view._offset) // array.dtype.itemsize) for k in members}
+        places |= {
+            buffers[k]: (root, (uses[k].view._offset - use.view._offset) // array.dtype.itemsize) for k in members
+        }
     # One pass over both, so that they share their run-time scalars.
     both, split = retarget(functions[0].body + functions[1].body, places), len(functions[0].body)
     dead = (first.dead - {use.view._storage for use in b.uses}) | second.dead
@@ -135,7 +136,11 @@ def _join(first: _Group, second: _Group) -> tuple[_Group, str]:
     call = KernelCall(f"{a.title} + {b.title}", tuple(kept.values()), traced, a.options)
     _flats[call] = function
     vanished = [repr(use.name) for root, use in roots.items() if root not in kept and use.usage.writes]
-    how = f"{fused.how}; {' and '.join(vanished)} never reach{'es' * (len(vanished) == 1)} memory" if vanished else fused.how
+    how = (
+        f"{fused.how}; {' and '.join(vanished)} never reach{'es' * (len(vanished) == 1)} memory"
+        if vanished
+        else fused.how
+    )
     return _Group(call, second.step, dead, first.count + 1), how
 
 

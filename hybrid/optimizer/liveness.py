@@ -49,5 +49,7 @@ class Liveness:
         """The temporaries of these steps, which hold no loop or branch, that are needed after the last."""
         live: set[Storage] = set()
         for call in (call for step in steps for call in step._calls):
-            live = (live | {u.view._storage for u in call.uses if isinstance(u.view._storage, Scratch)}) - self.dead[call]
+            live = (live | {u.view._storage for u in call.uses if isinstance(u.view._storage, Scratch)}) - self.dead[
+                call
+            ]
         return live

@@ -20,7 +20,6 @@ from hybrid.planning.steps import Call, LibraryCall, Step, by_value
 from hybrid.provider import Access, Context, Session
 from hybrid.view import Storage, View, format_bytes
 
-
 Calls = list[tuple[Step, Call]]
 Compiled = tuple[Mapping[Call, Program], Mapping[Call, bytes]]
 
@@ -104,7 +103,9 @@ class Trials:
         wholes: dict[Hashable, View] = {}
         for view in arrays:
             _, low, high = region = regions.of(view)
-            wholes.setdefault(region, View(view._storage, low, (-((low - high) // view.dtype.itemsize),), None, view.dtype))
+            wholes.setdefault(
+                region, View(view._storage, low, (-((low - high) // view.dtype.itemsize),), None, view.dtype)
+            )
         if self.memory_limit is not None and (nbytes := sum(v.nbytes for v in wholes.values())) > self.memory_limit:
             raise OutOfMemory(f"timing it takes {format_bytes(nbytes)}, which is over the memory_limit")
         shifts = {key: stack.enter_context(self.session.scratch(view)) - view._offset for key, view in wholes.items()}

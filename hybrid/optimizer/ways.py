@@ -13,7 +13,7 @@ from hybrid import registry
 from hybrid.costs import Cost
 from hybrid.errors import HybridError, ProviderError, blame
 from hybrid.jit import ir
-from hybrid.optimizer import keys, kernels
+from hybrid.optimizer import kernels, keys
 from hybrid.optimizer.epilogues import epilogues
 from hybrid.optimizer.liveness import Liveness
 from hybrid.optimizer.timing import Trials
@@ -93,7 +93,9 @@ class Chooser:
         notes += [f"did not take {name}: {why}" for name, why in times.items() if isinstance(why, str)]
         if made is step:
             return replace(step, _notes=tuple(notes)), 0
-        return replace(joined(members, made._calls, notes), _operation=made._operation, _parts=tuple(members)), way.absorbs
+        return replace(
+            joined(members, made._calls, notes), _operation=made._operation, _parts=tuple(members)
+        ), way.absorbs
 
     def _absorbing(
         self, step: Step, tail: Sequence[Step], liveness: Liveness, refusals: dict[int, list[str]]

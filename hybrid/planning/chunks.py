@@ -15,7 +15,7 @@ from hybrid.param import Number, Origin
 from hybrid.planning.batches import Split, Tracer, Work, footprint, split
 from hybrid.planning.params import Slot
 from hybrid.planning.placement import Inlet, Mirror, Placement
-from hybrid.planning.steps import expanded
+from hybrid.planning.steps import Step, expanded
 from hybrid.planning.streams import Stream, find_streams, in_a_dense_row
 from hybrid.provider import Kernel
 from hybrid.task import Declaration, KernelTask, LibraryTask, Rows, Rule, Task, leaves, map_tasks, map_views, walk
@@ -57,11 +57,15 @@ class Batch:
 
     rows: int
     streams: tuple[Stream, ...]
-    before: int
-    """The number of tasks."""
+    sizes: tuple[int, ...]
+    """The number of steps in each of those parts."""
     chunks: tuple[Chunk, ...]
     wholes: Mapping[Storage, View]
     """The dense layout in which views of a Param's host array are described."""
+
+    def parts(self, steps: tuple[Step, ...]) -> list[tuple[Step, ...]]:
+        ends = itertools.accumulate(self.sizes, initial=0)
+        return [steps[start:end] for start, end in itertools.pairwise(ends)]
 
     def written(self, views: Iterable[View]) -> list[View]:
         """Those of the graph's own views that the chunks write."""
@@ -110,7 +114,8 @@ class Cutter:
                 streams = find_streams(found, dense, {key for key, each in found.streamed.items() if hosted(each.view)})
                 chunks = self._chunks(snapshot.name, found, streams)
                 tasks = *found.before, *(task for chunk in chunks for task in chunk.tasks), *found.after
-                batches[snapshot.name] = Batch(found.rows, streams, len(found.before), chunks, dense)
+                sizes = len(found.before), *(len(chunk.tasks) for chunk in chunks), len(found.after)
+                batches[snapshot.name] = Batch(found.rows, streams, sizes, chunks, dense)
             tasks = _with_stand_ins(tasks, [view for view in _views(tasks) if is_large(view)] + streamed)
             declarations = [d for d in snapshot._declarations if not _is_moot(d, streamed, kept, is_large(d.view))]
             graphs.append(replace(snapshot, _tasks=tasks, _declarations=tuple(declarations)))

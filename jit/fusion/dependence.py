@@ -55,7 +55,7 @@ class _Term(NamedTuple):
     step: int
     low: int
     high: int
-    index: ir.Var | None = None
+    of: ir.Var | None = None
     """Set if it is `step` times the difference between the two iterations' values of this index."""
 
 
@@ -75,7 +75,7 @@ def confined(a: Linear, b: Linear, indices: Collection[ir.Var], inside: Collecti
     for index in paired:
         step = abs(a.terms[index])
         terms.append(_Term(step, -step * ir.bounds(index)[1], step * ir.bounds(index)[1], index))
-    equal = _zeros(sorted(terms, key=lambda term: (term.step, term.index is not None)), outer.constant)
+    equal = _zeros(sorted(terms, key=lambda term: (term.step, term.of is not None)), outer.constant)
     return equal is None or len(equal) == len(moving)
 
 
@@ -96,9 +96,9 @@ def _zeros(terms: Sequence[_Term], constant: int) -> list[ir.Var] | None:
                 return None
             for term in reversed(group):
                 low, high = low - term.low, high - term.high
-                if term.index is None or term.step <= max(-low, high):
+                if term.of is None or term.step <= max(-low, high):
                     break
-                found.append(term.index)
+                found.append(term.of)
             group, low, high = [], 0, 0
         for term in terms[k : k + 1]:
             group.append(term)

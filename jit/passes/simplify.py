@@ -120,7 +120,9 @@ def _drop_unread(body: ir.Body) -> ir.Body:
     """A row in shared memory, all of whose loads have become registers."""
     reads, writes = ir.touched(body)
     unread = {buffer for buffer in writes - reads if buffer.space == "shared"}
-    return ir.transform(body, lambda s: [] if isinstance(s, ir.Store) and s.buffer in unread else [s]) if unread else body
+    return (
+        ir.transform(body, lambda s: [] if isinstance(s, ir.Store) and s.buffer in unread else [s]) if unread else body
+    )
 
 
 def drop_overwritten(body: ir.Body) -> ir.Body:

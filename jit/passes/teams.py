@@ -73,7 +73,7 @@ class Lowering:
         return ir.Launch(lowered, self.blocks, self.threads, self.resident and self.blocks > 1)
 
     def single_loop(self, loop: ir.Parallel, after: ir.Body, waits: bool) -> list[ir.Stmt]:
-        """A launch of one loop. One thread runs `after`; if that `waits` or the loop reduces, once the rest are done."""
+        """A launch of one loop. One thread runs `after`: the last to end, if that `waits` or the loop reduces."""
         size = shapes.team_size(loop, self.optimize)
         work = Work.of(loop, self.optimize)
         if size > WARP:

@@ -378,7 +378,7 @@ class Launch:
     dynamic_bytes: int = 0
     """Shared memory that is asked for at the launch."""
     steady: frozenset[Buffer] | None = None
-    """Set if it may start before the launch before it ends, and waits inside. These arrays it may read before that."""
+    """Set if it may start before the launch before it ends, and waits inside. Loads of these arrays may move freely."""
 
 
 def _gather(stmt: Stmt, names: tuple[str, ...]) -> Iterator[Any]:

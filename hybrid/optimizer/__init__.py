@@ -36,11 +36,12 @@ class Optimizer:
     def __init__(self, *, overlaps: bool, repeatable: Callable[[Operation], Operation] | None) -> None:
         self.overlaps, self.repeatable = overlaps, repeatable
         self._known: dict[tuple[Call, Overlap], Call] = {}
+        self._joins: kernels.Joins = {}
 
     def fork(self) -> Optimizer:
         """For a later build, which may reuse what the first one made."""
         other = Optimizer(overlaps=self.overlaps, repeatable=self.repeatable)
-        other._known = dict(self._known)
+        other._known, other._joins = dict(self._known), dict(self._joins)
         return other
 
     def optimize(
@@ -63,7 +64,7 @@ class Optimizer:
         before = _liveness(runs)
         runs = [_each_run(run, lambda steps, inner: chooser.choose(steps, before, in_body=inner)) for run in runs]
         dead = _liveness(runs).dead
-        runs = [_each_run(run, lambda steps, _: kernels.fuse(steps, dead)) for run in runs]
+        runs = [_each_run(run, lambda steps, _: kernels.fuse(steps, dead, self._joins)) for run in runs]
         return [tuple(gaps.shorten(run, self._known)) for run in runs] if self.overlaps else runs
 
 

@@ -61,8 +61,14 @@ class _Group:
     count: int = 1
 
 
-def fuse(steps: Sequence[Step], dead: Mapping[Call, set[Storage]]) -> list[Step]:
-    """For one straight run of steps. Those whose kernels fuse become one step."""
+Joins = dict[tuple[Call, Call, frozenset[Storage], frozenset[Storage]], tuple[_Group, str]]
+
+
+def fuse(steps: Sequence[Step], dead: Mapping[Call, set[Storage]], known: Joins) -> list[Step]:
+    """For one straight run of steps. Those whose kernels fuse become one step.
+
+    `known` keeps a fused kernel the same from build to build.
+    """
     runs: list[tuple[list[Step], list[Call], list[str]]] = []
     group: _Group | None = None
     for step in steps:
@@ -74,7 +80,8 @@ def fuse(steps: Sequence[Step], dead: Mapping[Call, set[Storage]]) -> list[Step]
             if earlier and group:
                 subject = f"{_named(group)} with {_named(earlier)}"
                 try:
-                    group, how = _join(earlier, group)
+                    key = earlier.call, call, earlier.dead, group.dead
+                    group, how = known[key] = known.get(key) or _join(earlier, group)
                 except Refused as refusal:
                     runs[-1][2].extend([f"did not fuse {subject}: {refusal}"] * (earlier.step is not step))
                 else:

@@ -126,7 +126,7 @@ class Chooser:
         def steps(way: _Way) -> Sequence[Step]:
             apart, inner = [way.make(), *tail[way.absorbs :]], Liveness()
             inner.run(apart, liveness.after([step, *tail]))
-            return self.finish(kernels.fuse(apart, inner.dead))
+            return self.finish(kernels.fuse(apart, inner.dead, {}))
 
         times: dict[str, float | str] = {}
         if pick := forced.get():

@@ -161,7 +161,7 @@ class Printer(Expressions, abc.ABC):
         match stmt:
             case ir.Assign():
                 self.line(f"{target(stmt.target)} = {self.text(stmt.value)};")
-            case ir.Load(targets=(var,)):
+            case ir.Load(targets=(var,)) if not self.moves_whole(stmt.buffer):
                 self.line(f"{target(var)} = {self._element(stmt)};")
             case ir.Load():
                 pack = self.name(object(), "pack")
@@ -169,7 +169,7 @@ class Printer(Expressions, abc.ABC):
                 self.line(
                     f"const auto {pack} = hy_load<{len(stmt.targets)}>(&{self._element(stmt)}); {' '.join(parts)}"
                 )
-            case ir.Store(values=(value,)):
+            case ir.Store(values=(value,)) if not self.moves_whole(stmt.buffer):
                 self.line(f"{self._element(stmt)} = {self.text(value)};")
             case ir.Store():
                 self.line(f"hy_store(&{self._element(stmt)}, {', '.join(map(self.text, stmt.values))});")
@@ -208,6 +208,10 @@ class Printer(Expressions, abc.ABC):
             case ir.Workers():
                 with self.braces(f"hy_workers(cores, {stmt.count}, [&](int {self.operand(stmt.index)})", "});"):
                     self.function_body(stmt.body, (*path, 0))
+
+    def moves_whole(self, buffer: ir.Buffer) -> bool:
+        """Whether even one element is better moved as a pack."""
+        return False
 
     def _element(self, access: ir.Access) -> str:
         return f"{self.array(access.buffer)}[{self.text(access.indices[0])}]"

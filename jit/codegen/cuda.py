@@ -9,7 +9,7 @@ from typing import ClassVar
 from hybrid.jit import ir, ops
 from hybrid.jit.codegen.cfamily import Entry, Printer
 from hybrid.jit.codegen.numbers import TYPES
-from hybrid.jit.types import F32, F64, I64, is_integer
+from hybrid.jit.types import F32, F64, I64, is_integer, kind
 
 _INTEGER_ATOMICS = {
     "add": "Add",
@@ -49,7 +49,7 @@ class CudaPrinter(Printer):
         reloaded = written.intersection(access.buffer for access in accesses if not access.writes)
         if entry.may_choose and any(buffer.space in ("argument", "state") for buffer in reloaded):
             shared = shared | (set(self.parameters) - written)
-        if entry.launch.steady is not None:  # or their loads could move up past the wait
+        if entry.launch.steady is not None:  # the assembler moves read-only loads across the wait, either way
             shared = shared | (set(self.parameters) - entry.launch.steady)
         pointers = [
             f"const {TYPES[buffer.type.dtype]} {self.array(buffer)}"
@@ -61,6 +61,12 @@ class CudaPrinter(Printer):
         self.line(f'extern "C" __global__ void __launch_bounds__({entry.launch.threads})')
         with self.braces(f"{entry.name}({', '.join([*pointers, 'char* state'])})"):
             yield
+
+    def moves_whole(self, buffer: ir.Buffer) -> bool:
+        """A complex number is only as aligned as its parts, and would take two instructions."""
+        array = buffer.type
+        in_memory = buffer.space == "argument" and not buffer.by_value
+        return in_memory and kind(array.dtype) == "c" and array.alignment >= array.dtype.itemsize
 
     def _element(self, access: ir.Access) -> str:
         return self.array(access.buffer) if access.buffer.by_value else super()._element(access)

@@ -6,8 +6,7 @@ only then waits for all that came before it.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.jit import ir, ops
@@ -17,7 +16,6 @@ MOST_EARLY_BYTES = 256
 """That a thread holds in registers while it waits."""
 _REGISTER_FILE = 256 << 10
 _COORDINATES = "thread", "block", "block_from_end", "blocks"
-_WAIT = "wait_for_earlier"
 
 
 @dataclass(frozen=True)
@@ -44,18 +42,25 @@ def apply(launch: ir.Launch, overlap: Overlap, parameters: Sequence[ir.Buffer]) 
     done = ir.Label()
     if len(body) == 1 and isinstance(body[0], ir.Block):  # leaving it stays a `return`
         done, body = body[0].label, body[0].body
-    after: ir.Body = ()
+    asking: ir.Body = ()
+    leaving: ir.Body = ()
     if overlap.gated:
         stopped = ir.Var("stopped", I64)
-        leave = ir.If(ops.negate(ops.equal(stopped, 0)), (ir.Exit(done),))
-        after = ir.Load(parameters[-1], (ops.index(0),), (stopped,)), leave
+        asking = (ir.Load(parameters[-1], (ops.index(0),), (stopped,)),)
+        leaving = (ir.If(ops.negate(ops.equal(stopped, 0)), (ir.Exit(done),)),)
     waits = overlap.steady is not None and not launch.resident
     if waits:
-        steady = {parameters[k] for k in overlap.steady or ()}
+        steady, changing = {parameters[k] for k in overlap.steady or ()}, ir.reassigned(body)
         budget = min(MOST_EARLY_BYTES, _REGISTER_FILE // launch.threads // 2)
-        body = _wait_late(body, steady, ir.reassigned(body), after, budget)
+        before = _Hoisting(set(steady), set(changing), budget, chains=True)
+        early, late = before.part(body)
+        steady -= ir.touched(early)[0]
+        # Without restrict the compiler cannot start loads together. Their addresses hold even if the gate is shut.
+        first, late = _Hoisting(set(parameters) - steady, changing, before.budget // 2, chains=False).part(late)
+        # Every thread waits, or the launch could end before the one before it, and so release the next too soon.
+        body = (*early, ir.Intrinsic("wait_for_earlier"), *asking, *first, *leaving, *late)
     else:
-        body = after + body
+        body = (*asking, *leaving, *body)
     body = body if launch.resident else (ir.Intrinsic("start_next"), *body)
     if any(done in ir.escapes(stmt) for stmt in body):
         body = (ir.Block(done, body),)
@@ -66,28 +71,41 @@ def _is(stmt: ir.Stmt, *names: str) -> bool:
     return isinstance(stmt, ir.Intrinsic) and stmt.name in names
 
 
-def _wait_late(
-    body: ir.Body, steady: Collection[ir.Buffer], changing: set[ir.Var], after: ir.Body, budget: int
-) -> ir.Body:
-    """Every thread waits, or the launch could end before the one before it, and so release the next too soon."""
-    early: list[ir.Stmt] = []
-    late: list[ir.Stmt] = []
-    unknown = set(changing)
-    for k, stmt in enumerate(body):
-        ready = unknown.isdisjoint(ir.variables(*ir.operands(stmt))) and unknown.isdisjoint(ir.results(stmt))
-        size = sum(var.dtype.itemsize for var in stmt.targets) if isinstance(stmt, ir.Load) else 0
-        loads = isinstance(stmt, ir.Load) and stmt.buffer in steady and size <= budget
-        if ready and (loads or isinstance(stmt, ir.Assign) or _is(stmt, *_COORDINATES)):
-            early.append(stmt)
-            budget -= size
-            continue
-        guards = isinstance(stmt, ir.If) and not ir.touched(stmt.then)[0].isdisjoint(steady)
-        if ready and guards and all(isinstance(each, ir.Assign) for each in late):
-            each_arm = functools.partial(_wait_late, steady=steady, changing=unknown, after=after, budget=budget)
-            return (*early, *late, ir.map_blocks(stmt, each_arm), *body[k + 1 :])
-        late.append(stmt)
-        unknown.update(ir.defined([stmt]))
-        if ir.escapes(stmt):
-            late += body[k + 1 :]
-            break
-    return (*early, ir.Intrinsic(_WAIT), *after, *late)
+@dataclass
+class _Hoisting:
+    """Moves loads to the start of a launch."""
+
+    allowed: set[ir.Buffer]
+    unknown: set[ir.Var]
+    """The variables that have no value there yet, or another one."""
+    budget: int
+    chains: bool
+    """Whether an address may come from one of these loads."""
+
+    def part(self, body: ir.Body) -> tuple[ir.Body, ir.Body]:
+        """What can run first, and the rest. A guard may be tested in both."""
+        early: list[ir.Stmt] = []
+        late: list[ir.Stmt] = []
+        for k, stmt in enumerate(body):
+            ready = self.unknown.isdisjoint([*ir.variables(*ir.operands(stmt)), *ir.results(stmt)])
+            size = sum(var.dtype.itemsize for var in stmt.targets) if isinstance(stmt, ir.Load) else 0
+            loads = isinstance(stmt, ir.Load) and stmt.buffer in self.allowed and size <= self.budget
+            if ready and (loads or isinstance(stmt, ir.Assign) or _is(stmt, *_COORDINATES)):
+                early.append(stmt)
+                self.budget -= size
+                self.unknown.update(ir.results(stmt) if loads and not self.chains else ())
+                continue
+            if ready and isinstance(stmt, ir.If) and not ir.touched(stmt.then)[0].isdisjoint(self.allowed):
+                before, rest = self.part(stmt.then)
+                early += [replace(stmt, then=before, otherwise=())] if before else []
+                stmt = replace(stmt, then=rest)
+            late.append(stmt)
+            self.unknown.update(ir.defined([stmt]))
+            self.allowed -= ir.touched([stmt])[1]
+            if not self.chains and ir.contains([stmt], ir.Barrier, ir.Primitive, ir.Addressed):
+                self.allowed.clear()
+            if ir.escapes(stmt):
+                late += body[k + 1 :]
+                self.unknown.update(ir.defined(body[k + 1 :]))
+                break
+        return tuple(early), tuple(late)

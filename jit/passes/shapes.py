@@ -79,6 +79,9 @@ class Work:
 
     def unroll_in_grid(self, reduces: bool) -> int:
         wanted = (4 if reduces else 1) * (1 if self.width > 1 else 4)
+        # A reduction that one block can take needs no exchange. Past that, more blocks end sooner than longer ones.
+        while reduces and wanted > 1 and BLOCK * min(wanted, 8) < self.items < FULL // 4 * wanted:
+            wanted //= 2
         while wanted > 1 and (wanted > min(self.most_unroll, 8) or (not reduces and self.items < 2 * FULL * wanted)):
             wanted //= 2
         return wanted

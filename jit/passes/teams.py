@@ -209,7 +209,8 @@ class Lowering:
         else:
             lowered = replace(loop, body=tuple(self.serial(loop.body, ALONE, Hazards(), nested=True)))
             work = Work.of(lowered, self.optimize)
-            shares = distribute(lowered, team, work.width, work.unroll_in_team(team.size))
+            spare = work.exact and work.items * work.width <= team.size and not loop.reductions
+            shares = distribute(lowered, team, 1 if spare else work.width, work.unroll_in_team(team.size))
         return [*state.reset(loop), *shares, *self._all_reduce(loop, team)]
 
     def _home(self, local: ir.Buffer, team: Team, nested: bool) -> state.Home:

@@ -243,9 +243,7 @@ def test_a_providers_kernels_join_the_users():
     graph.task("respond", respond, spectrum, response).library_task("irfft", cufft.irfft, spectrum, out)
     with hy.ExecutionPlan(graph) as plan:
         plan.execute()
-        assert [step.tasks for step in plan.steps] == [("window", "rfft", "respond", "irfft")] or [
-            step.tasks for step in plan.steps
-        ] == [("window", "rfft"), ("respond", "irfft")], plan.explain()
+        assert [step.tasks for step in plan.steps] == [("window", "rfft"), ("respond", "irfft")]
     assert_same(out, np.fft.irfft(np.fft.rfft(x * 0.5, 64) * response), atol=1e-5)
 
 

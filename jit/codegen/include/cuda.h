@@ -112,9 +112,15 @@ HY_INLINE bool hy_last_block(u32* ticket) {
     bool last = false;
     __syncthreads();
     if (threadIdx.x == 0) {
+#ifdef __CUDACC__
+        u32 before;  // __threadfence() is sequentially consistent, which takes longer
+        asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(ticket), "r"(gridDim.x - 1) : "memory");
+        last = before == gridDim.x - 1;
+#else
         __threadfence();
         last = atomicInc(ticket, gridDim.x - 1) == gridDim.x - 1;
         if (last) __threadfence();
+#endif
     }
     return __syncthreads_or(last);
 }

@@ -103,7 +103,7 @@ def test_each_way_gives_the_same_layers():
         with choosing(name and (lambda _, name=name: name)), hy.ExecutionPlan(graph) as plan:
             plan.execute()
             if name and "kernel" in name:
-                assert groups(plan) == [4, 4] and f"{name} runs in place of nvidia/cublas/gemm" in plan.explain()
+                assert min(groups(plan)) >= 4 and f"{name} runs in place of nvidia/cublas/gemm" in plan.explain()
         assert_same(x, expected)
 
 

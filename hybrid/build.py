@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from hybrid import aloft, batching, constants, limits, sources
+from hybrid import aloft, batching, constants, determinism, limits, sources
 from hybrid.array import Array, asarray
 from hybrid.commons import Commons
 from hybrid.costs import Cost
@@ -83,6 +83,7 @@ class Builder:
         loans: Loans,
     ) -> None:
         self.commons, self.device, self.options, self.loans = commons, commons.device, options, loans
+        snapshots = determinism.apply(snapshots) if options.deterministic else snapshots
         self.snapshots, self._constant_bytes = constants.upload(snapshots, functools.partial(self._constant, resources))
         self.origins = params.collect(self.snapshots)
         limits.require_few_params(self.origins)
@@ -240,6 +241,8 @@ class Builder:
             if key not in made:
                 with (cost := Cost()).counting():
                     step = steps.step(task, self._compile_raw, self.device.limits, self.options.checked)
+                    if self.options.deterministic:
+                        determinism.require(step, optimize=self.options.optimize)
                 made[key] = replace(step, _cost=cost)
             found.append(made[key])
         return tuple(found)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.commons import Commons
+from hybrid.determinism import Untimed
 from hybrid.devices.base import Action
 from hybrid.devices.commands import Address, Cell, Command, Control, Element, Item, present
 from hybrid.devices.queue import Loans, Queue
@@ -199,7 +200,8 @@ class Loader:
     def _library(self, step: Step, call: LibraryCall) -> Library:
         if call.provider.id not in self.contexts:
             with blame(step._name, foreign=call.title), Range(f"prepare {call.title}"):
-                context = self.contexts[call.provider.id] = self.queue.context(call.provider)
+                provider = Untimed(call.provider) if self.options.deterministic else call.provider
+                context = self.contexts[call.provider.id] = self.queue.context(provider)
             self.resources.callback(context.close)
         addresses = {use.name: self.address(use.view) for use in call.uses}
         library = Library(self.queue, self.loans, self.contexts[call.provider.id], step._name, call, addresses)

@@ -141,6 +141,10 @@ class Session(Protocol):
     def stream(self) -> int:
         """The plan's CUDA stream. All work goes on it."""
 
+    @property
+    def deterministic(self) -> bool:
+        """The plan must make the same choices in every process. `time` then raises, and `recall` knows no timing."""
+
     def scratch(self, like: View | int) -> contextlib.AbstractContextManager[int]:
         """The address of random data with the layout and alignment of a view, or of so many aligned bytes."""
 
@@ -227,3 +231,13 @@ class Provider(abc.ABC):
         Loop-style kernels among them can fuse with their neighbours. Leave out what cannot win, as each is compiled.
         """
         return {}
+
+    def deterministic(self, operation: Operation) -> Operation:
+        """`operation`, or another form of it, that gives the same bits in every plan on one kind of card.
+
+        It is called as `library_task` left it, so it may bring other constants. A `ProviderError` refuses.
+        """
+        raise ProviderError(
+            f"{self.id} does not say that the results of {operation.function} repeat. Leave out deterministic=True, "
+            "write the task as a kernel, or have the provider's author define `Provider.deterministic`"
+        )

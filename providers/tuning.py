@@ -33,9 +33,10 @@ def fastest(
 
     `candidates` go by names that hold in any process, with the best guess first. `run(candidate, addresses,
     workspace)` enqueues one. The addresses are of random data laid out like `views`, so the user's is not touched.
+    A deterministic session gets the first.
     """
-    if not candidates:
-        return None
+    if not candidates or session.deterministic:
+        return next(iter(candidates.values()), None)
     winner = session.recall(key)
     if winner is None or winner not in candidates:
         try:

@@ -56,7 +56,7 @@ class Case:
         return str(getattr(unwrapped(self._op), "__name__", "operation"))
 
     def _graph(self) -> TaskGraph:
-        return TaskGraph("check").library_task(self._name, self._op, *self._args, **self._kwargs)
+        return TaskGraph("check").library_task(self._name, self._op, *self._args, **self._kwargs).pin(self._name)
 
     def __repr__(self) -> str:
         keywords = (f"{name}={_brief(value)}" for name, value in self._kwargs.items())

@@ -15,7 +15,7 @@ from hybrid.devices.base import Device
 from hybrid.devices.select import select
 from hybrid.errors import GraphError, HybridError
 from hybrid.plan import ExecutionPlan
-from hybrid.testing import claims, ledger, samples
+from hybrid.testing import claims, ledger, samples, ways
 from hybrid.testing.case import Case
 from hybrid.testing.compare import Difference, difference
 from hybrid.testing.report import CHECKS, Fault, Misuse, Report
@@ -143,6 +143,8 @@ class _Examination:
             claims.check_rebind(self.case._name, operation, self.old, results, self.device, self.differ)
         if "loop" not in self.skipped and self.loop_safe:
             claims.check_loop(self.case._name, operation, self.old, results, self.device, self.differ)
+        ways.check_alternatives(self.case._name, operation, self.old, self.device, self.differ)
+        ways.check_absorb(self.case._name, operation, self.old, self.device, self.differ)
 
     def _poisoned(self, rig: Rig, clean: Values) -> None:
         """What the call is not meant to read cannot change its results."""

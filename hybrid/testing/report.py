@@ -25,6 +25,8 @@ CHECKS = (
     "rows",
     "rebind",
     "loop",
+    "alternatives",
+    "absorb",
 )
 
 

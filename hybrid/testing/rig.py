@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from hybrid.devices.base import Action, Device
 from hybrid.graph import TaskGraph
 from hybrid.plan import ExecutionPlan
-from hybrid.provider import Access, Operation
+from hybrid.planning.steps import expanded
+from hybrid.provider import Access, Kernel, Operation, Provider
 from hybrid.testing import ledger
 from hybrid.testing.guarded import Block, Bytes, Cluster, damaged, lay_out
 from hybrid.testing.report import Fault
@@ -19,12 +20,21 @@ from hybrid.testing.spy import Call, watched
 from hybrid.view import Memory, Scratch, Storage, View, overlaps
 
 ALLOCATION_FIX = "Ask for workspace_bytes or state_bytes, and make the library's one-time allocations in `prepare`"
+Steps = Callable[[Provider, Operation], list[Operation | Kernel]]
 
 
 class Rig:
-    def __init__(self, operation: Operation, device: Device, *, cuda_graph: bool, origin: Rig | None = None) -> None:
+    def __init__(
+        self,
+        operation: Operation,
+        device: Device,
+        *,
+        cuda_graph: bool,
+        origin: Rig | None = None,
+        steps: Steps = expanded,
+    ) -> None:
         """With an `origin` in the same plan, this one borrows its constants, and its calls through `rebind`."""
-        self.device, self.cuda_graph, self.origin = device, cuda_graph, origin
+        self.device, self.cuda_graph, self.origin, self.steps = device, cuda_graph, origin, steps
         self.calls: list[Call] = []
         self.stream: int | None = None
         """The session's, once a device has opened one."""
@@ -36,7 +46,7 @@ class Rig:
             pairs = zip(self.clusters, origin.clusters, strict=True)
             self.clusters = [theirs if theirs.constant else ours for ours, theirs in pairs]
         moved = {name: argument for cluster in self.clusters for name, argument in cluster.arguments.items()}
-        self._operation = self.guard(replace(operation, arguments={**operation.arguments, **moved}))
+        self.operation = self.guard(replace(operation, arguments={**operation.arguments, **moved}))
         self._workspaces: list[Block] = []
         self._states: list[Block] = []
         self._executions = 0
@@ -47,7 +57,7 @@ class Rig:
         """The graph to build, while the arguments hold these values."""
         for cluster in self.clusters:
             cluster.load(given, output=0xA5)
-        return TaskGraph(name).library_task(task, watched, self._operation, self)
+        return TaskGraph(name).library_task(task, watched, self.operation, self).pin(task)
 
     @contextlib.contextmanager
     def built(self, task: str, given: Values) -> Iterator[None]:

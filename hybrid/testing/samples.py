@@ -177,5 +177,6 @@ def run_on(device: str | Device, original: Operation, arrays: Values) -> None:
     """Run the operation with these arrays in place of its own."""
     arguments = {name: replace(a, array=foreign.as_view(arrays[name])) for name, a in original.arguments.items()}
     moved = hybrid.provider.operation(lambda: replace(original, arguments=arguments, refresh=None))
-    with ExecutionPlan(TaskGraph("check").library_task(original.function, moved), device=device) as plan:
+    graph = TaskGraph("check").library_task(original.function, moved).pin(original.function)
+    with ExecutionPlan(graph, device=device) as plan:
         plan.execute()

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from hybrid import registry
 from hybrid.errors import HybridError, ProviderError
-from hybrid.planning.steps import expanded
 from hybrid.provider import Context, Kernel, Library, Operation, Prepared, Provider, Session, operation
 from hybrid.task import map_arrays
 
@@ -44,7 +43,7 @@ class Spy(Provider):
     def expand(self, operation: Operation) -> Iterable[Operation | Kernel]:
         provider, real, rig = _unwrap(operation)
         with rig.untouched("expand"):
-            parts = expanded(provider, real)
+            parts = rig.steps(provider, real)
         # The library's calls go first, so that a temporary takes the name of the argument that it stands for.
         calls = {k: watched(rig.guard(part), rig) for k, part in enumerate(parts) if isinstance(part, Operation)}
         return [

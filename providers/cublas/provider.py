@@ -60,6 +60,10 @@ class Cublas(Provider):
             ways |= {} if isinstance(matmul, str) else {"cuBLASLt": [matmul]}
         return ways
 
+    def deterministic(self, operation: Operation) -> Operation:
+        """The library repeats on one kind of card, given its own workspace and no atomics, which are off by default."""
+        return operation
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         dtype = computed_in(next(iter(arrays.values())).dtype)
 

@@ -67,6 +67,10 @@ class CublasLt(Provider):
     def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
         return tiles.alternatives(operation)
 
+    def deterministic(self, operation: Operation) -> Operation:
+        """Each algorithm repeats, and a deterministic session takes the heuristic's first."""
+        return operation
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         result = product(arrays["a"], arrays["b"])
         scales = (arrays[name].item() for name in ("scale_a", "scale_b") if name in arrays)

@@ -47,7 +47,7 @@ def choose(session: Session, key: str, operation: Operation, offers: Mapping[str
     if (remembered := session.recall(key)) is not None and remembered in offers:
         with contextlib.suppress(Refused):
             return offers[remembered].build()
-    engines = _shortlist(offers, _MOST_COMPILED.get(operation.function, 1))
+    engines = _shortlist(offers, _MOST_COMPILED.get(operation.function, 1), 1 if session.deterministic else _MOST_TIMED)
     if len(engines) == 1:
         return next(iter(engines.values()))
     with contextlib.ExitStack() as stack:
@@ -64,7 +64,7 @@ def choose(session: Session, key: str, operation: Operation, offers: Mapping[str
     return winner
 
 
-def _shortlist(offers: Mapping[str, Offer], most_compiled: int) -> dict[str, Engine]:
+def _shortlist(offers: Mapping[str, Offer], most_compiled: int, most: int) -> dict[str, Engine]:
     engines: dict[str, Engine] = {}
     refusal = Refused("its heuristics offer none")
     for name, offer in offers.items():
@@ -75,7 +75,7 @@ def _shortlist(offers: Mapping[str, Offer], most_compiled: int) -> dict[str, Eng
             engines[name] = offer.build()
         except Refused as error:
             refusal = error
-        if len(engines) == _MOST_TIMED:
+        if len(engines) == most:
             break
     if not engines:
         raise refusal

@@ -45,6 +45,10 @@ class Cudnn(Provider):
     def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
         return substitutes.alternatives(operation)
 
+    def deterministic(self, operation: Operation) -> Operation:
+        """Engines that do not repeat are never used, and a deterministic session takes the first of the rest."""
+        return operation
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         inputs = {
             name: array if array.dtype.kind in "iu" else array.astype(F32, copy=False)

@@ -26,6 +26,10 @@ class Cufft(Provider):
     def expand(self, operation: Operation) -> Iterable[Operation | Kernel]:
         return Transform(operation).steps()
 
+    def deterministic(self, operation: Operation) -> Operation:
+        """A plan follows from the layout and the card, with no timing."""
+        return operation
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         x, options, function = arrays["x"], operation.options, getattr(np.fft, f"{operation.function}n")
         # NumPy's irfft reads uninitialised memory when it has no bins.

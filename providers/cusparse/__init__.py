@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import hybrid as hy
-from hybrid.provider import Access, Argument, Operation, operation
+from hybrid.provider import Access, Argument, Operation, as_view, operation
 from hybrid.providers import checks
 from hybrid.providers.bindings import C64, C128, F32, F64, DType
 from hybrid.providers.cusparse.csr import Csr
@@ -60,9 +60,7 @@ def _product(
     access = Access.WRITE_MAY_READ if "beta" in on_device else Access.READ_WRITE if numbers["beta"] else Access.WRITE
     arguments = {"data": Argument(source.data), name: Argument(dense), "out": Argument(out, access)}
     arguments |= checks.on_one_side(on_device, numbers)
-    for key in ("indptr", "indices", "order", "groups"):
-        if (indices := getattr(structure, key)) is not None:
-            arguments[key] = Argument(indices, constant=True)
+    arguments |= {key: Argument(as_view(indices), constant=True) for key, indices in structure.arrays.items()}
     # The pattern is shared with later tasks for as long as an operation holds it.
     options = {**numbers, "by_columns": structure.by_columns, "pattern": source.pattern, "transpose": bool(transpose)}
     return Operation(Cusparse.id, function, arguments, options, empty=not out.size, refresh=source.refresh)

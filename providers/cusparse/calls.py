@@ -16,6 +16,8 @@ from hybrid.providers.matrices import Matrix
 
 _ALGORITHMS = {1: ("CSR_ALG1", "CSR_ALG2"), 2: ("CSR_ALG2", "CSR_ALG3", "CSR_ALG1")}
 """For an output of each rank, with the best guess first."""
+_REPEATABLE = "CSR_ALG2"
+"""Only for a matrix that is stored by rows, times a vector."""
 
 
 class CusparseContext(Context):
@@ -40,8 +42,13 @@ class CusparseContext(Context):
     def _choose(self, key: str, operation: Operation, addresses: Mapping[str, int]) -> str:
         """Values and operands are scratch data. The indices are the real ones, since they decide the speed."""
         candidates = {}
+        algorithms: tuple[str, ...] = _ALGORITHMS[operation["out"].ndim]
+        if self.session.deterministic:
+            if operation["out"].ndim == 2 or operation.options["by_columns"]:
+                raise hy.ProviderError("this product does not repeat. Pass it through Cusparse.deterministic first")
+            algorithms = (_REPEATABLE,)
         with contextlib.ExitStack() as stack:
-            for name in _ALGORITHMS[operation["out"].ndim]:
+            for name in algorithms:
                 with contextlib.suppress(self.api.cuSPARSEError, MemoryError):  # each takes only some layouts
                     product = _Product(self, operation, addresses, name)
                     stack.callback(product.close)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import hybrid as hy
-from hybrid.provider import Context, Kernel, Library, Operation, Provider, Session, View
+from hybrid.provider import Argument, Context, Kernel, Library, Operation, Provider, Session, View, as_view
 from hybrid.providers import bindings
 from hybrid.providers.cusparse import kernels
 from hybrid.providers.cusparse.calls import CusparseContext
-from hybrid.providers.cusparse.structure import Structure
+from hybrid.providers.cusparse.structure import ARRAYS, Structure
 from hybrid.providers.indexing import factor, is_safe
 from hybrid.providers.matrices import Matrix
 from hybrid.providers.staging import Stage, reshaped
@@ -64,6 +65,11 @@ class Cusparse(Provider):
             stage.copy(dense, "type", dtype=dtype)
         if stage.clashes("out", dense, "data"):
             stage.copy("out", "it overlaps an input")
+        if views["out"].ndim == 2 and operation.options.get("deterministic"):
+            product = Kernel(
+                "product in a kernel (cuSPARSE's does not repeat)", kernels.elements, _kernel_arguments(stage)
+            )
+            return [*stage.before, product, *stage.after]
         if views["out"].ndim == 1:
             stage.dense(dense)
             stage.dense("out", alignment=ALIGNMENT)
@@ -89,6 +95,17 @@ class Cusparse(Provider):
         for team in _teams(longest, mean, len(structure.indices)):
             ways[f"a kernel, {team} threads a row of up to {longest}"] = kernels.rows, (*args, team)
         return {name: [*stage.before, Kernel(f"product in {name}", *call)] for name, call in ways.items()}
+
+    def deterministic(self, operation: Operation) -> Operation:
+        """The library's product by columns is atomic, so the matrix is described by rows."""
+        arguments = dict(operation.arguments)
+        if operation.options["by_columns"]:
+            arguments = {name: argument for name, argument in arguments.items() if name not in ARRAYS}
+            arguments |= {
+                name: Argument(as_view(a), constant=True) for name, a in _structure(operation).by_rows.arrays.items()
+            }
+        options = {**operation.options, "by_columns": False, "deterministic": True}
+        return replace(operation, arguments=arguments, options=options)
 
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         from scipy import sparse

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Indices = NDArray[Any]
 
+ARRAYS = "indptr", "indices", "order", "groups"
 NARROW_LIMIT = 2**31 - 2**20
 """The largest size that gets 32-bit indices. The margin is for kernels that round a size up to whole blocks."""
 
@@ -28,6 +29,11 @@ class Structure:
 
     def __repr__(self) -> str:
         return f"Structure(shape={self.shape}, entries={len(self.indices)}, by_columns={self.by_columns})"
+
+    @property
+    def arrays(self) -> dict[str, Indices]:
+        """Those that it has, by name."""
+        return {name: array for name in ARRAYS if (array := getattr(self, name)) is not None}
 
     @functools.cached_property
     def longest(self) -> int:
@@ -108,6 +114,5 @@ def _narrowed(structure: Structure) -> Structure:
     order = structure.order
     largest = max(*structure.shape, len(structure.indices), 0 if order is None else int(order.max(initial=0)))
     dtype = np.int32 if largest <= NARROW_LIMIT else np.int64
-    arrays = {name: getattr(structure, name) for name in ("indptr", "indices", "order", "groups")}
-    narrow: dict[str, Any] = {name: a.astype(dtype, copy=False) for name, a in arrays.items() if a is not None}
+    narrow: dict[str, Any] = {name: a.astype(dtype, copy=False) for name, a in structure.arrays.items()}
     return replace(structure, **narrow)

@@ -83,7 +83,7 @@ class CutensorContext(Context):
                 except self.api.cuTENSORError as error:
                     logging.getLogger("hybrid").debug("cuTENSOR has no plan for %s: %s", name, error)
                     refusal = str(error)
-                if remembered in candidates:
+                if remembered in candidates or (candidates and self.session.deterministic):
                     break
             factors = np.array([1, call.accumulates], computed_in(call.output.dtype))
             winner = next(iter(candidates.values()), None)

@@ -28,6 +28,10 @@ class Cutensor(Provider):
     def expand(self, operation: Operation) -> Iterable[Operation | Kernel]:
         return list(split(operation))
 
+    def deterministic(self, operation: Operation) -> Operation:
+        """A deterministic session takes the first kernel that the library can plan."""
+        return operation
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         *inputs, (name, output) = operation.options["terms"].items()
         out, dtype = arrays[name], computed_in(arrays[name].dtype)

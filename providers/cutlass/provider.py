@@ -52,6 +52,10 @@ class Cutlass(Provider):
     def absorb(self, operation: Operation, epilogue: Epilogue) -> Iterable[Operation | str]:
         return absorption.absorb(self, operation, epilogue)
 
+    def deterministic(self, operation: Operation) -> Operation:
+        """The tile follows from the shape and the card, and no sum is split."""
+        return operation
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         alpha, beta = (F32.type(arrays[n].item() if n in arrays else operation.options[n]) for n in ("alpha", "beta"))
         result = alpha * product(arrays["a"], arrays["b"])

@@ -11,7 +11,7 @@ from scipy import sparse
 import hybrid as hy
 from hybrid.providers import cublas, cublaslt, cudnn, cufft, cusparse, cutensor, cutlass
 from hybrid.task import is_operation
-from hybrid.testing import Case, check_provider
+from hybrid.testing import Case, check_provider, ways
 from tests.providers.support import BF16, E4M3, require_cutensor
 
 F16, F32, F64, C64, C128 = np.float16, np.float32, np.float64, np.complex64, np.complex128
@@ -125,10 +125,16 @@ CASES = {
         cutlass.gemm, r((136, 72), F16), r((40, 72), F16).T, r((136, 40), F16), bias=r(40, F16), epilogue=leaky
     ),
 }
+# An alternative costs a compile, and on a GPU an epilogue costs one of CUTLASS. Other tests go through them all.
+WITH_OFFERS = "cublas.gemm, batched", "cudnn.conv2d, fused", "cudnn.layer_norm", "cusparse.spmv, duplicates"
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_conformance(device, name):
+def test_conformance(device, name, monkeypatch):
+    if name not in WITH_OFFERS:
+        monkeypatch.setattr(ways, "check_absorb", lambda *_: None)
+        if device.kind == "cpu":
+            monkeypatch.setattr(ways, "check_alternatives", lambda *_: None)
     if name.startswith("cutensor"):
         require_cutensor(device)
     if device.kind == "cuda" and name.endswith("float8") and device.compute_capability < (8, 9):

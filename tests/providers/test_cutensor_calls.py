@@ -149,7 +149,9 @@ def model(monkeypatch):
     except hy.ProviderError as error:
         pytest.skip(str(error))
     model.winner, model.recalled = "DEFAULT 0", 0
-    session = SimpleNamespace(device=hy.empty(0, device="cpu").device, stream=0, recall=lambda key: model.winner)
+    session = SimpleNamespace(
+        device=hy.empty(0, device="cpu").device, stream=0, deterministic=False, recall=lambda key: model.winner
+    )
     monkeypatch.setenv("HYBRID_DEVICE", "cpu")
     monkeypatch.setattr(bindings, "load", lambda name: (Library(name, "2", ""), model))
     monkeypatch.setattr(plans, "WORTH_TIMING", 0)

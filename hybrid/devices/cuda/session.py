@@ -18,6 +18,8 @@ from hybrid.view import View, address_of, byte_range
 
 
 class CudaSession:
+    deterministic = False
+
     def __init__(self, device: CudaDevice, stream: Stream) -> None:
         self.device, self._stream, self.stream = device, stream, int(stream.handle)
 

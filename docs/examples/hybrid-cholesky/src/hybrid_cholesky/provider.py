@@ -84,6 +84,10 @@ class Cholesky(Provider):
             yield replace(operation, function="potrs", arguments=arguments)
             yield Kernel("staging copy into out", copy, (work, out))
 
+    def deterministic(self, operation: Operation) -> Operation:
+        """cuSOLVER's default mode is the deterministic one, and nothing here is chosen by timing."""
+        return operation
+
     def reference(self, operation: Operation, arrays: Mapping[str, NDArray[Any]]) -> None:
         """The CPU device runs `potrf` and `potrs`. The conformance kit checks `expand` against the other two."""
         from scipy import linalg

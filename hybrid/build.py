@@ -98,7 +98,8 @@ class Builder:
         if options.optimize and not options.checked:
             # Blocks that wait for their turn would take the room of other branches.
             overlaps = self.device.overlaps_launches and options.cuda_graph and not options.concurrent
-            self._optimizer = Optimizer(overlaps=overlaps, repeatable=None)
+            repeatable = determinism.repeatable if options.deterministic else None
+            self._optimizer = Optimizer(overlaps=overlaps, repeatable=repeatable)
         tracer = functools.partial(
             steps.step, compile_raw=self._compile_raw, limits=self.device.limits, checked=options.checked
         )

@@ -212,7 +212,7 @@ class Builder:
     def _trials(self, handles: contextlib.ExitStack) -> Trials | None:
         queue, compile_ = self.commons.queue, functools.partial(_compile, device=self.device, options=self.options)
         session = queue.session()
-        return Trials(queue, session, compile_, self.options.memory_limit, handles) if session else None
+        return Trials(queue, session, compile_, self.options, handles) if session else None
 
     def _copied_and_written(self, snapshots: Sequence[GraphSnapshot], forms: params.Forms) -> list[str]:
         """The Params whose defaults must be copied to be reshaped, and copied back. Only a trace can tell."""

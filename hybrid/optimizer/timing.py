@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hybrid.determinism import Untimed
 from hybrid.devices.base import Action
 from hybrid.devices.commands import Address, Cell, Command, present
 from hybrid.devices.queue import Queue
@@ -16,6 +17,7 @@ from hybrid.errors import FatalError, HybridError, OutOfMemory, blame
 from hybrid.jit.program import Program
 from hybrid.jit.types import is_integer
 from hybrid.optimizer.regions import Regions
+from hybrid.options import Options
 from hybrid.planning.steps import Call, LibraryCall, Step, by_value
 from hybrid.provider import Access, Context, Session
 from hybrid.view import Storage, View, format_bytes
@@ -31,7 +33,7 @@ class Trials:
     queue: Queue
     session: Session
     compile: Callable[[Calls], Compiled]
-    memory_limit: int | None
+    options: Options
     resources: contextlib.ExitStack
     _contexts: dict[str, Context] = field(default_factory=dict)
 
@@ -40,20 +42,34 @@ class Trials:
         assert written._operation
         inputs = [argument for argument in written._operation.arguments.values() if argument.access is not Access.WRITE]
         if any(is_integer(a.array.dtype) and a.array.dtype.itemsize > 1 and not a.constant for a in inputs):
-            return dict.fromkeys(ways, "its integer arguments may be indices, so it cannot be timed on random data")
+            return dict.fromkeys(ways, self._untried("its integers may be indices, so it cannot run on random data"))
         constants = {argument.array._storage for argument in inputs if argument.constant}
         results: dict[str, float | str] = {}
         made: dict[str, Calls] = {}
         for name, steps in ways.items():
-            with _noting(results, name):
+            with self._noting(results, name):
                 made[name] = [(step, call) for step in steps() for call in step._calls]
         compiled = self.compile([each for calls in made.values() for each in calls])
         self.queue.finish()
         with self.queue.device.exclusive():
             for name, calls in made.items():
-                with _noting(results, name), contextlib.ExitStack() as stack:
+                with self._noting(results, name), contextlib.ExitStack() as stack:
                     results[name] = self._time(calls, compiled, constants, stack)
         return {name: results[name] for name in ways}
+
+    def _untried(self, why: str) -> float | str:
+        """A deterministic plan asks only whether a way runs, and its choice must not hang on free memory."""
+        return 0.0 if self.options.deterministic else why
+
+    @contextlib.contextmanager
+    def _noting(self, results: dict[str, float | str], name: str) -> Iterator[None]:
+        try:
+            yield
+        except FatalError:
+            raise
+        except HybridError as error:
+            why = str(error).partition("\n")[0]
+            results[name] = self._untried(why) if isinstance(error, OutOfMemory) else why
 
     def _time(self, calls: Calls, compiled: Compiled, constants: set[Storage], stack: contextlib.ExitStack) -> float:
         (programs, binaries), views = compiled, [use.view for _, call in calls for use in call.uses]
@@ -86,7 +102,8 @@ class Trials:
 
     def _context(self, call: LibraryCall) -> Context:
         if call.provider.id not in self._contexts:
-            self._contexts[call.provider.id] = context = self.queue.context(call.provider)
+            provider = Untimed(call.provider) if self.options.deterministic else call.provider
+            self._contexts[call.provider.id] = context = self.queue.context(provider)
             self.resources.callback(self.queue.device.release, context.close)
         return self._contexts[call.provider.id]
 
@@ -106,7 +123,8 @@ class Trials:
             wholes.setdefault(
                 region, View(view._storage, low, (-((low - high) // view.dtype.itemsize),), None, view.dtype)
             )
-        if self.memory_limit is not None and (nbytes := sum(v.nbytes for v in wholes.values())) > self.memory_limit:
+        limit, nbytes = self.options.memory_limit, sum(view.nbytes for view in wholes.values())
+        if limit is not None and nbytes > limit:
             raise OutOfMemory(f"timing it takes {format_bytes(nbytes)}, which is over the memory_limit")
         shifts = {key: stack.enter_context(self.session.scratch(view)) - view._offset for key, view in wholes.items()}
 
@@ -119,13 +137,3 @@ class Trials:
             return view._offset + shifts[regions.of(view)] if view.size else 0
 
         return address
-
-
-@contextlib.contextmanager
-def _noting(results: dict[str, float | str], name: str) -> Iterator[None]:
-    try:
-        yield
-    except FatalError:
-        raise
-    except HybridError as error:
-        results[name] = str(error).partition("\n")[0]

@@ -153,13 +153,15 @@ class Chooser:
     def _measured(self, key: str, ways: dict[str, Callable[[], Sequence[Step]]], step: Step) -> dict[str, float | str]:
         assert self.trials
         if key not in self._times:
-            if remembered := self.trials.session.recall(key):
-                self._times[key] = json.loads(remembered)
-            else:
-                self._times[key] = times = self.trials.run(ways, step)
-                # A failure may be for want of memory or of a library, and so may not last.
-                if not self.repeatable and not any(isinstance(time, str) for time in times.values()):
-                    self.trials.session.remember(key, json.dumps(times))
+            session = self.trials.session
+            known = json.loads((not self.repeatable and session.recall(key)) or "{}")
+            # A failure may be for want of memory or of a library, and so is not remembered.
+            rest = {name: steps for name, steps in ways.items() if name not in known}
+            found = known | (self.trials.run(rest, step) if rest else {})
+            self._times[key] = {name: found[name] for name in ways}
+            timed = {name: time for name, time in found.items() if not isinstance(time, str)}
+            if timed != known and not self.repeatable:
+                session.remember(key, json.dumps(timed))
         return self._times[key]
 
 

@@ -16,12 +16,13 @@ from hybrid.launches import Launches, Order, Outcome
 from hybrid.planning.byteset import NOTHING
 from hybrid.planning.chunks import Batch, Chunk
 from hybrid.planning.layouts import is_swapped, rebased
+from hybrid.planning.lifetimes import Turn
 from hybrid.planning.params import Slot
 from hybrid.planning.placement import Inlet
 from hybrid.planning.streams import Stream
 from hybrid.planning.transfers import Graph, Traffic
 from hybrid.settings import Values
-from hybrid.view import Storage, View, format_bytes, wrap
+from hybrid.view import View, format_bytes, wrap
 
 MOST_QUEUED = 2
 """Chunks. The host copies one while the device works on another, and each holds a page-locked buffer."""
@@ -55,38 +56,31 @@ def _parts(graph: Graph, batch: Batch) -> list[Graph]:
     return [replace(graph, steps=steps) for steps in batch.parts(graph.steps)]
 
 
-def turns(graph: Graph, batch: Batch | None) -> list[Graph]:
-    """The graph with each kind of chunk alone. The chunks' buffers can share memory, and the others cannot."""
+def turns(graph: Graph, batch: Batch | None) -> list[Turn]:
     if batch is None:
-        return [graph]
-    before, *chunks, after = _parts(graph, batch)
-    return [replace(graph, steps=(*before.steps, *chunk.steps, *after.steps)) for chunk in chunks]
+        return [Turn(graph.steps)]
+    buffers = None, *(frozenset(chunk.buffers.values()) for chunk in batch.chunks), None
+    return [Turn(part.steps, own) for part, own in zip(_parts(graph, batch), buffers, strict=True)]
 
 
 def legs(
-    graph: Graph,
-    traffic: list[Traffic],
-    declared: set[Storage],
-    batch: Batch | None,
-    record: Callable[[Graph, list[Traffic], set[Storage]], Run],
+    graph: Graph, traffic: list[Traffic], batch: Batch | None, record: Callable[[Graph, list[Traffic]], Run]
 ) -> Iterator[Leg]:
     """Whole arrays go up in the first leg of a streamed graph, and come down in the last."""
     if batch is None:
-        yield Leg(record(graph, traffic, declared))
+        yield Leg(record(graph, traffic))
         return
     streams = {buffer: stream for chunk in batch.chunks for stream, buffer in chunk.buffers.items()}
     whole = [each for each in traffic if each.mirror not in streams]
     up = [replace(each, download=NOTHING, touched=NOTHING, written=NOTHING) for each in whole]
     down = [replace(each, upload=NOTHING, upload_once=NOTHING, consumed=NOTHING) for each in whole]
     before, *parts, after = _parts(graph, batch)
-    yield Leg(record(before, up, declared), "once before the chunks", batch)
-    # A temporary that an earlier leg has written must not be poisoned again.
-    declared = declared - {use.view._storage for _, call in before.calls() for use in call.uses}
+    yield Leg(record(before, up), "once before the chunks", batch)
     for part, chunk in zip(parts, batch.chunks, strict=True):
         own = [replace(t, label=streams[t.mirror].label) for t in traffic if t.mirror in chunk.buffers.values()]
         which = "the last" if chunk.starts[0] else f"{_counted(len(chunk.starts), 'chunk')} of"
-        yield Leg(record(part, own, declared), f"for {which} {_counted(chunk.count, 'row')}", batch, chunk)
-    yield Leg(record(after, down, declared), "once after the chunks", batch)
+        yield Leg(record(part, own), f"for {which} {_counted(chunk.count, 'row')}", batch, chunk)
+    yield Leg(record(after, down), "once after the chunks", batch)
 
 
 def _settings(chunk: Chunk, start: int, values: Values) -> Iterator[tuple[str, Any]]:

@@ -45,6 +45,8 @@ class Built:
     programs: Mapping[Call, Program]
     commands: Mapping[Call, Item]
     """For each call that has work."""
+    poison: Callable[[Call], Iterable[Command]]
+    """In checked mode, what fills the temporaries whose lives begin with a call."""
     address: Callable[[View], Address]
     """Where a view of a call lies."""
     arena: memory.Arena
@@ -124,7 +126,9 @@ class Builder:
     ) -> Built:
         """`written` names the Params that tasks write, and `spent` is the memory of the plan's other builds."""
         commons, device, first = self.commons, self.device, self._loader is None
-        substitution = self.substitution if first else self.substitution.fork(forms, len(self.snapshots))
+        # A Param's buffer keeps its address for all builds, unless another layout may change which graphs stream it.
+        settled = self._loader.bases if self._loader and not self._cutter else {}
+        substitution = self.substitution if first else self.substitution.fork(forms, len(self.snapshots), settled)
         snapshots = [substitution.apply(snapshot, forms, written) for snapshot in self.snapshots]
         if first and (written := self._copied_and_written(snapshots, forms)):
             snapshots = [substitution.apply(snapshot, forms, written) for snapshot in self.snapshots]
@@ -166,20 +170,18 @@ class Builder:
         spent += self._constant_bytes * first
         loader = Loader(commons, self.options, resources, self.loans, self._loader, spent)
         declared = {view._storage for view in views}
-        turns = [each for graph in graphs for each in batching.turns(graph, batches.get(graph.name))]
-        arena = memory.lay_out(turns, declared, loader.bases)
-        loader.afford(arena.nbytes, [(label, each.nbytes) for each, label in arena.labels.items()], final=False)
+        loader.lay_out([batching.turns(graph, batches.get(graph.name)) for graph in graphs], traffic, declared)
         calls = [each for graph in graphs for each in graph.calls()]
-        new = [(step, call) for step, call in calls if call not in loader.commands and call not in self._programs]
+        new = [(step, call) for step, call in calls if call not in loader.loaded]
         programs, binaries = _compile(new, device, self.options)
         # Whatever the graph points at stays alive until everything else is released.
         resources.callback(given.clear)
         commons.queue.finish()  # preparing uses the stream and the workspace
         with device.exclusive():
-            loader.allocate(arena)
+            loader.allocate(loader.arena)
             loader.load(new, programs, binaries, batching.starting(batches.values(), values))
             legs = [
-                list(batching.legs(graph, moves, declared, batches.get(graph.name), loader.run))
+                list(batching.legs(graph, moves, batches.get(graph.name), loader.run))
                 for graph, moves in zip(graphs, traffic, strict=True)
             ]
         for (leg, *_), snapshot in zip(legs, snapshots, strict=True):
@@ -193,8 +195,9 @@ class Builder:
             Settings(loader.cells, loader.cells_of(call for _, call in calls), [run.recording for run in runs]),
             self._programs | programs,
             loader.commands,
+            loader.poison,
             loader.address,
-            arena,
+            loader.arena,
             loader.private_bytes + self._constant_bytes * first,
             [mirror for mirror in placed.mirrors if mirror in loader.bases],
             {view: not writes.isdisjoint((storage, view._storage)) for view, storage in fixed.items()},

@@ -30,16 +30,23 @@ def explain(built: Built, origins: Mapping[str, Origin], device: Device, checked
         lines += batching.describe(legs[0])
         lines += [line for leg in legs if leg.has_work for line in _graph(leg.run, leg.caption, built.programs, device)]
     arena = built.arena
-    copies = (ByteSet.between(at, at + each.nbytes) for each, at in arena.offsets.items() if isinstance(each, Mirror))
-    mirrored = ByteSet.union(copies).nbytes  # those that take turns share memory
+    ranges = {each: ByteSet.between(at, at + each.nbytes) for each, at in arena.offsets.items()}
+    # Memory that is shared counts once, under the first of its uses in this list.
+    mirrored = ByteSet.union(where for each, where in ranges.items() if isinstance(each, Mirror)).nbytes
+    users = ByteSet.union(where for each, where in ranges.items() if each not in arena.staging)
+    staging = (ByteSet.union(ranges[each] for each in arena.staging) - users).nbytes
     parts = {
         "copies of host arrays": mirrored,
-        "temporaries and padding": arena.nbytes - mirrored - arena.staging_bytes,
-        "staging for libraries and CUDA kernels": arena.staging_bytes,
+        "temporaries and padding": arena.nbytes - mirrored - staging,
+        "staging for libraries and CUDA kernels": staging,
         "workspace and state": built.private_bytes,
     }
     lines.append(f"Memory: {format_bytes(sum(parts.values()))}")
     lines += [f"  {format_bytes(size):>10}  {what}" for what, size in parts.items() if size]
+    if arena.saved_bytes:
+        lines.append(
+            f"  Buffers that are never needed at once share memory, which saves {format_bytes(arena.saved_bytes)}"
+        )
     return "\n".join(lines)
 
 

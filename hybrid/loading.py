@@ -14,26 +14,30 @@ from numpy.typing import NDArray
 from hybrid.commons import Commons
 from hybrid.determinism import Untimed
 from hybrid.devices.base import Action
-from hybrid.devices.commands import Address, Cell, Command, Control, Element, Item, present
+from hybrid.devices.commands import Address, Cell, Command, Concurrent, Control, Element, Item, present
 from hybrid.devices.queue import Loans, Queue
 from hybrid.errors import OutOfMemory, ProviderError, at, blame
 from hybrid.execution import Run
 from hybrid.jit.program import Program
-from hybrid.jit.types import kind, round_up
+from hybrid.jit.types import U8, kind, round_up
 from hybrid.options import Options
-from hybrid.planning import memory, transfers
+from hybrid.planning import dependencies, memory, transfers
 from hybrid.planning.arguments import Conversion
+from hybrid.planning.lifetimes import Turn
+from hybrid.planning.packing import Block
 from hybrid.planning.placement import Inlet, Mirror
 from hybrid.planning.steps import Call, ControlCall, LibraryCall, RawCall, Step
 from hybrid.planning.transfers import Graph, Piece, Traffic
 from hybrid.provider import Context, Prepared
 from hybrid.ranges import Range
 from hybrid.settings import Cells, Values
-from hybrid.view import Memory, Scratch, Storage, View, address_of, format_bytes
+from hybrid.view import Memory, Storage, View, address_of, format_bytes
 
 Parts = list[tuple[str, int]]
 _POISON = {"b": 1, "i": 0x80, "u": 0x80, "f": 0xFF, "c": 0xFF}
 """NaN, or an index that is far out of range."""
+_ALLOCATED = Storage()
+"""Stands for all the memory that a plan has allocated. Offsets in it are addresses."""
 
 
 class Library:
@@ -109,6 +113,8 @@ class Library:
 class Loader:
     """One build's. That for another layout of the Params starts from the first one's, and adds what differs."""
 
+    arena: memory.Arena
+
     def __init__(
         self,
         commons: Commons,
@@ -122,16 +128,30 @@ class Loader:
         self.options, self.resources, self.loans, self.spent = options, resources, loans, spent
         self.cells: Cells = Cells(parent.cells if parent else None)
         self.bases: dict[Storage, int] = dict(parent.bases) if parent else {}
-        self.commands: dict[Call, Item] = dict(parent.commands) if parent else {}
-        """For each call that has work."""
+        self.blocks: dict[Block, int] = dict(parent.blocks) if parent else {}
+        self.parent = parent
+        self.loaded: set[Call] = set()
+        self.commands: dict[Call, Item] = {}
+        """For each of those that has work."""
         self.logs: dict[Call, tuple[Program, int]] = dict(parent.logs) if parent else {}
+        self.cooperative: set[Call] = set(parent.cooperative) if parent else set()
         self.contexts: dict[str, Context] = dict(parent.contexts) if parent else {}
-        self.workspace: tuple[int, int] = parent.workspace if parent else (0, 0)
         self.shares = commons.shared and parent is None
         self.private_bytes = 0
         self.parts: Parts = []
 
-    def afford(self, nbytes: int, parts: Parts, *, final: bool) -> None:
+    def lay_out(self, turns: list[list[Turn]], traffic: list[list[Traffic]], declared: set[Storage]) -> None:
+        """Plan the memory, and take over the first build's commands whose memory stays where it was."""
+        parent = self.parent
+        arena = memory.lay_out(turns, traffic, declared, self.options, parent.arena if parent else None, self.bases)
+        self.arena = arena
+        self._afford(arena.nbytes, [(label, each.nbytes) for each, label in arena.labels.items()], final=False)
+        if parent:
+            plain = (call for call in parent.loaded if not isinstance(call, ControlCall))
+            self.loaded = {call for call in plain if memory.unmoved(call, arena, parent.arena)}
+            self.commands = {call: item for call, item in parent.commands.items() if call in self.loaded}
+
+    def _afford(self, nbytes: int, parts: Parts, *, final: bool) -> None:
         """Count this memory against the limit."""
         self.spent += nbytes
         self.parts = sorted([*self.parts, *parts], key=lambda part: -part[1])[:3]
@@ -167,12 +187,20 @@ class Loader:
     def allocate(self, arena: memory.Arena) -> None:
         skipped = arena.mirror_bytes if self.commons.shared else 0
         base = self._allocate(arena.nbytes - skipped, "scratch") - skipped
-        for storage, offset in arena.offsets.items():
-            self.bases[storage] = base + offset
+        self.blocks[arena.block] = base + arena.mirror_bytes
+        addresses = {storage: base + offset for storage, offset in arena.offsets.items()}
+        addresses |= {owner: self._placed(owner) for owner in arena.places if isinstance(owner, Storage)}
+        for storage, address in addresses.items():
             if isinstance(storage, Mirror):
                 alone = self.commons.shared and memory.lasts(storage)
-                make = functools.partial(self._register, storage, None if alone else base + offset)
-                self.bases[storage] = self.commons.copies.take(storage, make, self.resources)
+                make = functools.partial(self._register, storage, None if alone else address)
+                address = self.commons.copies.take(storage, make, self.resources)
+            self.bases[storage] = address
+
+    def _placed(self, owner: memory.Owner) -> int:
+        """0 for a call that wants no workspace."""
+        place = self.arena.places.get(owner)
+        return self.blocks[place[0]] + place[1] if place else 0
 
     def _register(self, mirror: Mirror, address: int | None) -> tuple[int, Action]:
         mirrors, stack = self.commons.mirrors, contextlib.ExitStack()
@@ -226,34 +254,38 @@ class Loader:
             if not isinstance(call, RawCall)
         }
         scratch: dict[Call, int] = {call: library.prepared.workspace_bytes for call, library in libraries.items()}
-        states, most = sum(sizes.values()), max(scratch.values(), default=0)
-        more = most if most > self.workspace[1] else 0
-        self.private_bytes = states + more
+        self.arena, more = memory.add_workspaces(self.arena, scratch)
+        states = sum(sizes.values())
+        self.private_bytes = states + more.nbytes
         parts = [(f"the scratch of {s._name!r}", sizes.get(c, 0) + scratch.get(c, 0)) for s, c in calls]
-        self.afford(self.private_bytes, parts, final=True)
+        self._afford(self.private_bytes, parts, final=True)
         state = self._allocate(states)
-        if more:
-            self.workspace = self._allocate(more, "workspace"), more
+        self.blocks[more] = self._allocate(more.nbytes, "workspace")
         if states:
             self.device.zero(state, states)
         starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=state), strict=False))
         for step, call in calls:
             if isinstance(call, LibraryCall):
-                step._cost.call(libraries[call].initialize, self.workspace[0], starts[call])
+                step._cost.call(libraries[call].initialize, self._placed(call), starts[call])
                 self.commands[call] = self._library_command(step, libraries[call])
             elif isinstance(call, RawCall):
                 with blame(step._name), at(call.task.span):
                     self.commands[call] = Command(self._raw(call), (Range(step._name),), step._name)
+                if call.module.cooperative:
+                    self.cooperative.add(call)
             elif call in binaries:
                 program, arguments = programs[call], [self.address(use.view) for use in call.uses]
                 with blame(step._name):
                     run = self.queue.kernel(program, self._module(binaries[call]), arguments, starts[call])
                 self.commands[call] = Command(run, (Range(step._name),), step._name)
+                if any(entry.launch.resident for entry in program.entries):
+                    self.cooperative.add(call)
                 if program.log is not None:
                     self.logs[call] = program, starts[call] + program.log
         for _, call in reversed(calls):  # each needs the commands of its bodies
             if isinstance(call, ControlCall):
                 self.commands[call] = self._control(call, starts[call])
+        self.loaded.update(call for _, call in calls)
 
     def _library_command(self, step: Step, library: Library) -> Command:
         title, movable = library.call.title, library if library.cells else None
@@ -285,16 +317,38 @@ class Loader:
         )
 
     def items(self, steps: Sequence[Step]) -> Iterator[Item]:
-        return (self.commands[call] for step in steps for call in step._calls if call in self.commands)
+        calls = [call for step in steps for call in step._calls]
+        if self.options.side_by_side:
+            calls = [call for call in calls if call in self.commands]
+            after = dependencies.order(map(self._touches, calls))
+            if any(k - 1 not in earlier for k, earlier in enumerate(after) if k):
+                yield Concurrent(tuple(self.commands[call] for call in calls), tuple(after))
+                return
+        for call in calls:
+            yield from self.poison(call)
+            if call in self.commands:
+                yield self.commands[call]
 
-    def _poison(self, graph: Graph, declared: set[Storage]) -> Iterator[Command]:
-        views = {use.view._storage: use.view for _, call in graph.calls() for use in call.uses}
-        for storage, view in views.items():
-            if isinstance(storage, Scratch) and storage in declared:
-                byte = _POISON[kind(view.dtype)]
-                yield Command(functools.partial(self.queue.fill, self.bases[storage], byte, storage.nbytes), ())
+    def _touches(self, call: Call) -> Iterator[dependencies.Touch]:
+        """By address, so that the order is right however memory is shared."""
+        for view, writes in dependencies.touches(call, self._beyond_arguments):
+            if (base := self.bases.get(view._storage)) is not None:
+                view = View(_ALLOCATED, base + view._offset, view.shape, view.strides, view.dtype)
+            yield view, writes
 
-    def run(self, graph: Graph, traffic: list[Traffic], declared: set[Storage]) -> Run:
+    def _beyond_arguments(self, call: Call) -> Iterator[dependencies.Touch]:
+        if call in self.arena.places:
+            yield View(_ALLOCATED, self._placed(call), (self.arena.sizes[call],), None, U8), True
+        if call in self.cooperative:  # two such grids might each wait for multiprocessors that the other holds
+            yield dependencies.ONE_AT_A_TIME
+
+    def poison(self, call: Call) -> Iterator[Command]:
+        """In checked mode, fills the temporaries whose lives begin with this call."""
+        for use in self.arena.timeline.births.get(call, ()) if self.options.checked else ():
+            storage, byte = use.view._storage, _POISON[kind(use.view.dtype)]
+            yield Command(functools.partial(self.queue.fill, self.bases[storage], byte, storage.nbytes), ())
+
+    def run(self, graph: Graph, traffic: list[Traffic]) -> Run:
         mirrors, options = self.commons.mirrors, self.options
         fixed = [t for t in traffic if not isinstance(t.mirror, Inlet)]
         uploads = [piece for t in fixed for piece in transfers.pieces(t.mirror, t.upload, t.held)]
@@ -314,7 +368,6 @@ class Loader:
         after: list[Action] = [functools.partial(p.deliver, buffers[p]) for p in downloads if p in buffers]
         items: list[Item] = [
             *(copy(piece, up=True) for piece in plain),
-            *(self._poison(graph, declared) if options.checked else ()),
             *self.items(graph.steps),
             *(copy(piece, up=False) for piece in downloads),
         ]

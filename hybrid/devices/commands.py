@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import graphlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from random import Random
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -118,11 +120,55 @@ class Control:
     """The address of eight bytes that are its own."""
 
 
-Item = Command | Control
+@dataclass(frozen=True, eq=False)
+class Concurrent:
+    """Items that may run side by side. All of them follow the item before this, and precede the next."""
+
+    items: tuple[Item, ...]
+    after: tuple[tuple[int, ...], ...]
+    """For each, the positions of the earlier ones that it waits for."""
+    _shuffle: ClassVar[Random | None] = None
+    """A test sets this, so that a device that runs one item at a time takes any order that `after` allows."""
+
+    def in_turn(self) -> Sequence[Item]:
+        if (random := self._shuffle) is None:
+            return self.items
+        sorter = graphlib.TopologicalSorter(dict(enumerate(self.after)))
+        sorter.prepare()
+        ready, chosen = list[int](), []
+        while ready := [*ready, *sorter.get_ready()]:
+            chosen.append(ready.pop(random.choice((-1, random.randrange(len(ready))))))
+            sorter.done(chosen[-1])
+        return [self.items[k] for k in chosen]
+
+
+Item = Command | Control | Concurrent
+Link = tuple[Command | Control, tuple[int, ...]]
+"""An item, and the positions of the links that it waits for."""
 
 
 def walk(items: Iterable[Item]) -> Iterator[Item]:
     for item in items:
         yield item
-        for body in item.bodies if isinstance(item, Control) else ():
+        for body in item.bodies if isinstance(item, Control) else [item.items] if isinstance(item, Concurrent) else ():
             yield from walk(body)
+
+
+def linked(items: Iterable[Item]) -> list[Link]:
+    """The items as one graph, without their bodies."""
+    links: list[Link] = []
+
+    def add(item: Item, after: tuple[int, ...]) -> tuple[int, ...]:
+        if not isinstance(item, Concurrent):
+            links.append((item, after))
+            return (len(links) - 1,)
+        ends: list[tuple[int, ...]] = []
+        for inner, earlier in zip(item.items, item.after, strict=True):
+            ends.append(add(inner, tuple(end for k in earlier for end in ends[k]) or after))
+        awaited = {k for earlier in item.after for k in earlier}
+        return tuple(end for k, each in enumerate(ends) if k not in awaited for end in each)
+
+    last: tuple[int, ...] = ()
+    for item in items:
+        last = add(item, last)
+    return links

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.devices.base import Action, Device, Streams
-from hybrid.devices.commands import Address, Cell, Command, Control, Element, Item, Update, present, walk
+from hybrid.devices.commands import Address, Cell, Command, Concurrent, Control, Element, Item, Update, present, walk
 from hybrid.devices.stopwatch import Stopwatch
 from hybrid.errors import DeviceError, TaskFault, blame
 from hybrid.grid import Grid
@@ -190,6 +190,8 @@ class Direct:
             if isinstance(item, Control):
                 with item.range:
                     self._control(item)
+            elif isinstance(item, Concurrent):
+                self.run(item.in_turn())
             else:
                 item()
                 if self.careful and item.task is not None:

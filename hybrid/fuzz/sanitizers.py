@@ -59,7 +59,7 @@ def enter() -> None:
         if not self.commons.shared:
             for storage in arena.offsets:
                 mark("poison", self.bases[storage], memory.size(storage))
-            for storage in arena.offsets:  # afterwards, since buffers may share memory
+            for storage in self.bases.keys() & {*arena.offsets, *arena.places}:  # afterwards, as they share memory
                 mark("unpoison", self.bases[storage], storage.nbytes)
 
     def load(self: CpuQueue, binary: bytes) -> tuple[Any, Action]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -89,12 +89,13 @@ class Substitution:
         self.scratch: dict[str, View] = {}
         """For a scalar that is stored, or the dense copy of an array."""
 
-    def fork(self, forms: Forms, graphs: int) -> Substitution:
+    def fork(self, forms: Forms, graphs: int, settled: Container[Storage]) -> Substitution:
         """Graphs share their scratch, so a copy that now stands for several Params cannot keep its place among it."""
         counts = collections.Counter(form for form in forms.values() if isinstance(form, Form))
         shared = {form.name for form, count in counts.items() if count > 1 and graphs > 1}
         other = Substitution(self.origins)
         other.wholes = {f: view for f, view in self.wholes.items() if f.name not in shared or f.strides is not None}
+        other.wholes = {f: v for f, v in other.wholes.items() if f.strides is not None or v._storage in settled}
         other.scratch = {name: view for name, view in self.scratch.items() if name not in shared}
         return other
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -62,8 +62,9 @@ def _epsilon(view: View) -> float:
 class Judge:
     """Kernels get noise in their operations. A library's are out of sight, so it gets noise in its inputs."""
 
-    def __init__(self, step: Step, reference: Reference) -> None:
-        self.step, self.reference, self.arguments = step, reference, arguments(step)
+    def __init__(self, step: Step, reference: Reference, inner: Container[object] = ()) -> None:
+        self.step, self.reference = step, reference
+        self.arguments = [each for each in arguments(step) if each.view._storage not in inner]  # gone by its end
         self.bodies = [call.traced.function.body for call in step._calls if isinstance(call, KernelCall)]
         self.has_grid = any(call.traced.function.geometry for call in step._calls if isinstance(call, KernelCall))
         self.libraries = [call for call in step._calls if isinstance(call, LibraryCall)]

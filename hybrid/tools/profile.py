@@ -86,7 +86,7 @@ class _Profiler:
                         heads.append(len(self.rooms))
                         bodies.append((self._mark(inside), *self._steps(body, inside)))
                     item = replace(item, bodies=tuple(bodies))
-                yield from [item] if item else ()
+                yield from (*self.built.poison(call), *([item] if item else ()))
             yield self._mark(within)
             timing = Timing(step._name, kind, self.run.graph.name, within, 0, 0)
             timing = replace(timing, compile_seconds=step._cost.seconds, cached=step._cost.cached)
@@ -126,9 +126,8 @@ class _Profiler:
             after.append(functools.partial(piece.deliver, piece.shaped(raw)))
             back = functools.partial(queue.transfer, address_of(raw), run.mirrors.address(piece), raw.size)
             downloads.append((piece, Command(back, (run.downloading,))))
-        poison = [item for item in run.items if isinstance(item, Command) and item.task is None and not item.transfer]
         # The first reading is slow. The next two, with nothing between them, show what one costs.
-        items: list[Item] = [*poison, self._mark(), self._mark(), self._mark()]
+        items: list[Item] = [self._mark(), self._mark(), self._mark()]
         items += [*self._copies("upload", uploads), *self._steps(run.graph.steps, ())]
         items += self._copies("download", downloads)
         self.stopwatch = queue.stopwatch(self.rooms, self.resources)

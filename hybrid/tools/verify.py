@@ -84,7 +84,7 @@ class _Verifier:
             self.outcomes[step] = _RAW
             return
         stop = functools.partial(_Stop, task=step._name, passes=tuple((c.task.name, self.passes[c]) for c in loops))
-        judge, device = Judge(step, self.reference), self.queue.device
+        judge, device = Judge(step, self.reference, self.built.arena.timeline.inner), self.queue.device
         given = [argument.view for argument in judge.arguments]
         before = Image([*given, *(use.view for call in step._calls for use in call.uses)], self._locate).fetch(device)
         expected = before.copy()

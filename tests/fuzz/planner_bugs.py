@@ -69,17 +69,16 @@ BUGS = [
     Bug(
         "temporaries share memory while both are live",
         "graphs",
-        "planning/memory.py",
-        "offsets[storage], end = end, end + size(storage)",
-        "offsets[storage] = next((at for s, at in offsets.items() if s in storages[:1] and not lasts(s)"
-        " and s.nbytes == storage.nbytes), end); end += size(storage)",
+        "planning/lifetimes.py",
+        "span = [*entered, first.step][0].first, [*left, last.step][0].last",
+        "span = ([*entered, first.step][0].first,) * 2",
     ),
     Bug(
         "a library's staging lies over the graph's temporaries",
         "graphs",
         "planning/memory.py",
-        "{storage: end + offset for",
-        "{storage: common + offset for",
+        "    offsets |= {storage: mirror_bytes",
+        "    places |= dict.fromkeys(staging, (block, 0))\n    offsets |= {storage: mirror_bytes",
     ),
     Bug(
         "a loop runs once too often",
@@ -102,8 +101,8 @@ MISALIGNED = Bug(
     "kernels get misaligned arrays",
     "graphs",
     "planning/memory.py",
-    "put(list(filter(lasts, users)), 0)",
-    "put(list(filter(lasts, users)), 1)",
+    "offsets, mirror_bytes = {}, 0",
+    "offsets, mirror_bytes = {}, 1",
     ("--sanitize",),
 )
 BUGS += [SHORT_TEMPORARY, MISALIGNED]

@@ -8,7 +8,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from hybrid.devices.commands import Command, Control, Item
+from hybrid.devices.commands import Command, Control, Item, linked
 from hybrid.devices.cuda import conditions, driver
 from hybrid.devices.cuda.conditions import Conditions
 from hybrid.devices.cuda.device import Stream
@@ -17,6 +17,8 @@ from hybrid.devices.cuda.launcher import Launcher
 from hybrid.errors import HybridError, ProviderError, blame, unfit_for_a_body
 
 _IN_BODIES = "KERNEL", "MEMCPY", "MEMSET", "EMPTY", "GRAPH"
+_Ends = list[list[Any]]
+"""For each item so far, the nodes with which it ends."""
 
 
 @contextlib.contextmanager
@@ -36,6 +38,16 @@ def _strictly(cu: Any) -> Iterator[Any]:
 def last_nodes(cu: Any, stream: Any) -> list[Any]:
     """What the next work on a capturing stream will depend on."""
     return [cu.CUgraphNode(int(node)) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]
+
+
+def set_last_nodes(cu: Any, stream: Any, nodes: list[Any]) -> None:
+    replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    check(driver.newest("cuStreamUpdateCaptureDependencies")(stream, nodes or None, None, len(nodes), replace))
+
+
+def _joined(ends: _Ends, after: Sequence[int]) -> list[Any]:
+    """The driver refuses a node that is named twice, as it would be after a command that recorded nothing."""
+    return list({int(node): node for k in after for node in ends[k]}.values())
 
 
 class Capture:
@@ -67,44 +79,47 @@ class Capture:
     def record(self, items: Sequence[Item], inside: str | None = None, into: Any = None) -> Any:
         """Make the graph, or fill the empty graph `into`. `inside` names the loop or branch that it is for."""
         graph = into
-        last: list[Any] = []
-        plain: list[Command] = []
-        for item in items:
+        ends: _Ends = []
+        plain: list[tuple[Command, tuple[int, ...]]] = []
+        for item, after in linked(items):
             if isinstance(item, Command) and not (item.movable and self.child):
-                plain.append(item)
+                plain.append((item, after))
                 continue
-            graph, last = self._segment(graph, last, plain, inside)
-            plain = []
+            graph = self._segment(graph, ends, plain, inside)
+            plain, last = [], _joined(ends, after)
             if isinstance(item, Control):
                 with item.range:
-                    last = [self._control(graph, last, item)]
+                    node = self._control(graph, last, item)
             else:
                 assert self.child
                 nested = self.child(item, inside)
-                last = [check(self.cu.cuGraphAddChildGraphNode(graph, last or None, len(last), nested))]
-                self.children.append((last[0], item, inside))
+                node = check(self.cu.cuGraphAddChildGraphNode(graph, last or None, len(last), nested))
+                self.children.append((node, item, inside))
+            ends.append([node])
             self.nodes += 1
-        return self._segment(graph, last, plain, inside)[0]
+        return self._segment(graph, ends, plain, inside)
 
     def _control(self, graph: Any, last: list[Any], control: Control) -> Any:
         assert self.tests
         device = self.tests.device
         handle = check(self.cu.cuGraphConditionalHandleCreate(graph, device.context, 0, 0))
         before, again = (Command(self.tests.test(control, handle, again=k), (), control.task) for k in (False, True))
-        _, last = self._segment(graph, last, [before], None)
+        ends = [last]
+        self._segment(graph, ends, [(before, (0,))], None)
         form = "WHILE" if control.loops else "IF"
-        node, graphs = conditions.add_node(device, graph, last, handle, form, len(control.bodies))
+        node, graphs = conditions.add_node(device, graph, ends[-1], handle, form, len(control.bodies))
         for body, into in zip(control.bodies, graphs, strict=True):
             self.record([*body, again] if control.loops else body, control.task, into)
         return node
 
     def _segment(
-        self, graph: Any, last: list[Any], commands: Sequence[Command], inside: str | None
-    ) -> tuple[Any, list[Any]]:
-        """Capture commands after the nodes `last`. Gives the graph, and its new last nodes."""
+        self, graph: Any, ends: _Ends, links: Sequence[tuple[Command, tuple[int, ...]]], inside: str | None
+    ) -> Any:
+        """Capture commands, each after some of the `ends`, to which it adds its own. Gives the graph."""
         cu, stream = self.cu, self.stream.handle
-        if graph is not None and not commands:
-            return graph, last
+        if graph is not None and not links:
+            return graph
+        last = _joined(ends, links[0][1]) if links else []
         counts = [0 if graph is None else check(cu.cuGraphGetNodes(graph, 0))[1]]
         with _strictly(cu) as mode:
             try:
@@ -114,11 +129,13 @@ class Capture:
                     driver.require((12, 3), "a library call on an array Param, in a CUDA Graph,")
                     check(cu.cuStreamBeginCaptureToGraph(stream, graph, last or None, None, len(last), mode))
                 self.stream.watcher = lambda launcher: self.kernels.append((last_nodes(cu, stream)[0], launcher))
-                for command in commands:
+                for k, (command, after) in enumerate(links):
+                    if k and after != (len(ends) - 1,):
+                        set_last_nodes(cu, stream, _joined(ends, after))
                     command()
                     counts.append(self._audit(command, counts[-1]))
-                    self.transfers += last_nodes(cu, stream) if command.transfer else []
-                last = last_nodes(cu, stream)
+                    ends.append(last_nodes(cu, stream))
+                    self.transfers += ends[-1] if command.transfer else []
             finally:
                 self.stream.watcher = None
                 ended = cu.cuStreamEndCapture(stream)  # even a broken capture must end, to free the stream
@@ -128,8 +145,8 @@ class Capture:
                     self.graph = ended[1]
         graph = check(ended)
         self.nodes += counts[-1] - counts[0]
-        self._check_kinds(graph, commands, counts, inside)
-        return graph, last
+        self._check_kinds(graph, [command for command, _ in links], counts, inside)
+        return graph
 
     def _audit(self, command: Command, before: int) -> int:
         cu = self.cu

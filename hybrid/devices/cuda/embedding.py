@@ -10,8 +10,8 @@ from typing import Any
 
 from hybrid.devices.base import Action
 from hybrid.devices.commands import Item
-from hybrid.devices.cuda import conditions, driver
-from hybrid.devices.cuda.capture import Capture, last_nodes
+from hybrid.devices.cuda import conditions
+from hybrid.devices.cuda.capture import Capture, last_nodes, set_last_nodes
 from hybrid.devices.cuda.conditions import Conditions
 from hybrid.devices.cuda.device import CudaDevice, Stream
 from hybrid.devices.cuda.driver import check
@@ -77,5 +77,4 @@ def embed(items: Sequence[Item], theirs: int, ours: Stream, tests: Conditions | 
             handle = check(cu.cuGraphConditionalHandleCreate(graph, context, 1, cu.CU_GRAPH_COND_ASSIGN_DEFAULT))
             node, (body,) = conditions.add_node(tests.device, graph, last, handle, "IF", 1)
             capture.record(items, "the outer capture", body)
-    replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-    check(driver.newest("cuStreamUpdateCaptureDependencies")(theirs, [node], None, 1, replace))
+    set_last_nodes(cu, theirs, [node])

@@ -162,7 +162,7 @@ class CudaQueue(Queue):
 
     def conditions(self, items: Sequence[Item]) -> Conditions | None:
         """What tests the flags of these commands, if they have any."""
-        if not any(isinstance(item, Control) for item in items):
+        if not any(isinstance(item, Control) for item in walk(items)):
             return None
         self._conditions = self._conditions or Conditions(self.device, self.stream, self.resources)
         return self._conditions

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from hybrid import batching
 from hybrid.build import Built
 from hybrid.devices.base import Device
+from hybrid.devices.commands import Concurrent, walk
 from hybrid.execution import Run
 from hybrid.jit.program import Program
 from hybrid.param import Origin
@@ -19,7 +20,7 @@ from hybrid.task import UNLIMITED
 from hybrid.view import describe, format_bytes
 
 
-def explain(built: Built, origins: Mapping[str, Origin], device: Device, checked: bool) -> str:
+def explain(built: Built, origins: Mapping[str, Origin], device: Device, checked: bool, concurrent: bool) -> str:
     lines = [f"Plan on {device} ({device.name}){', checked' * checked}"]
     if checked:
         lines.append("A checked plan runs each task as it is written, and fuses none")
@@ -29,6 +30,8 @@ def explain(built: Built, origins: Mapping[str, Origin], device: Device, checked
     for legs in built.legs:
         lines += batching.describe(legs[0])
         lines += [line for leg in legs if leg.has_work for line in _graph(leg.run, leg.caption, built.programs, device)]
+    if concurrent:
+        lines.append(_concurrency(built.runs))
     arena = built.arena
     ranges = {each: ByteSet.between(at, at + each.nbytes) for each, at in arena.offsets.items()}
     # Memory that is shared counts once, under the first of its uses in this list.
@@ -48,6 +51,14 @@ def explain(built: Built, origins: Mapping[str, Origin], device: Device, checked
             f"  Buffers that are never needed at once share memory, which saves {format_bytes(arena.saved_bytes)}"
         )
     return "\n".join(lines)
+
+
+def _concurrency(runs: Sequence[Run]) -> str:
+    if runs[0].recording.nodes is None:
+        return "Steps run in order: concurrent=True needs a CUDA Graph, and this plan has none"
+    if any(isinstance(item, Concurrent) for run in runs for item in walk(run.items)):
+        return "Independent steps run side by side"
+    return "Steps run in order: each waits for the one before"
 
 
 def _graph(run: Run, caption: str, programs: Mapping[Call, Program], device: Device) -> Iterator[str]:

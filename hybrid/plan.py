@@ -149,8 +149,8 @@ class ExecutionPlan:
     @stack.room()
     def explain(self) -> str:
         """The plan's Params, copies, steps and memory, and the lines that promote to float64."""
-        binder = self._open()
-        return explain(binder.first, binder.builder.origins, self._device, self._options.checked)
+        binder, options = self._open(), self._options
+        return explain(binder.first, binder.builder.origins, self._device, options.checked, options.concurrent)
 
     @stack.room(deep=True)
     def verify(self, /, **params: Any) -> Verification:

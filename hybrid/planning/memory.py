@@ -35,7 +35,7 @@ class Arena:
     """Of all scratch and workspace, some of which may be in the first build's blocks."""
     sizes: dict[Owner, int]
     staging: frozenset[Storage]
-    """The temporaries that the user did not make."""
+    """The temporaries that the user did not make, and that stay within a step."""
     timeline: Timeline
     packing: Packing
 
@@ -82,7 +82,7 @@ def lay_out(
 
     scratch = [storage for storage in labels if not lasts(storage)]
     sizes: dict[Owner, int] = {storage: size(storage) for storage in scratch}
-    staging = frozenset(storage for storage in scratch if isinstance(storage, Scratch) and storage not in declared)
+    staging = frozenset(storage for storage in timeline.inner if storage not in declared)
     apart = {each for each in scratch if isinstance(each, Inlet) or not (options.optimize or each in staging)}
     requests = {_request(group, sizes, timeline, apart): group for group in _groups(sizes, timeline, apart)}
     packing = Packing(timeline.moments, first.packing.blocks if first else ())

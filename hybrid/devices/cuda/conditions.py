@@ -26,22 +26,29 @@ __device__ __forceinline__ u64 load(const unsigned char* bytes, int size) {
     return bits;
 }
 
+// counter[1] is the gate of an unrolled body's kernels. It is shut from the loop's end until the end of that pass.
 extern "C" __global__ void hybrid_test_flag(
-    u64 handle, u64 again, u64* counter, const volatile unsigned* cancelled,
+    u64 handle, u64 again, u64 within, u64* counter, const volatile unsigned* cancelled,
     const unsigned char* flag, u64 flag_size, u64 low_mask, u64 high_mask,
     u64 most, const unsigned char* limit, u64 limit_size, u64 limit_sign,
     unsigned char* iterations, u64 iterations_size)
 {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
     bool go = (load(flag, flag_size) & low_mask) | (load(flag + 8, int(flag_size) - 8) & high_mask);
     if (counter) {
-        const u64 count = again ? *counter + 1 : 0;
+        const bool ended = counter[1];
+        const u64 count = again ? counter[0] + !ended : 0;
         if (limit) most = load(limit, limit_size);
-        go = go & !(most & limit_sign) & (count < most) & !*cancelled;
-        *counter = count;
-        if (!go)
+        go = go & !ended & !(most & limit_sign) & (count < most) & !*cancelled;
+        counter[0] = count;
+        counter[1] = within & !go;
+        if (!go && !ended)
             for (int k = 0; k < iterations_size; ++k) iterations[k] = count >> 8 * k;
     }
-    cudaGraphSetConditional(handle, go);
+    if (!within) cudaGraphSetConditional(handle, go);
 }
 """
 
@@ -74,15 +81,15 @@ class Conditions:
     def cancel(self, cancelled: bool) -> None:
         self.device.write(self._cancelled, int(cancelled).to_bytes(4, "little"))
 
-    def test(self, control: Control, handle: Any, *, again: bool) -> Action:
-        """Sets the condition: before the node, and for a loop `again` at the end of each pass."""
+    def test(self, control: Control, handle: Any, *, again: bool, within: bool = False) -> Action:
+        """Sets the condition: before the node, and for a loop `again` after each iteration, also `within` a pass."""
         mask, limit = control.flag.mask.ljust(16, b"\0"), control.limit
         most, given = (limit, None) if isinstance(limit, int) else (0, limit)
         sign = 1 << 8 * given.dtype.itemsize - 1 if given and kind(given.dtype) == "i" else 0
         values: list[Address | bytes] = [
-            *(int(handle), again, control.counter * control.loops, self._cancelled),
+            *(int(handle), again, within, control.counter * control.loops, self._cancelled),
             *(*_sized(control.flag), mask[:8], mask[8:]),
             *(most, *_sized(given), sign),
             *_sized(control.iterations),
         ]
-        return Launcher(self.stream, self._function, Grid(1, 1), 0, values)
+        return Launcher(self.stream, self._function, Grid(1, 1), 0, values, waits=control.unroll > 1)

@@ -249,7 +249,7 @@ class Loader:
         libraries = {call: s._cost.call(self._library, s, call) for s, call in calls if isinstance(call, LibraryCall)}
         stateful: dict[Call, Program | Prepared] = {**programs, **{c: each.prepared for c, each in libraries.items()}}
         sizes: dict[Call, int] = {
-            call: round_up(stateful[call].state_bytes if call in stateful else 8, memory.ALIGNMENT)
+            call: round_up(stateful[call].state_bytes if call in stateful else 16, memory.ALIGNMENT)
             for _, call in calls
             if not isinstance(call, RawCall)
         }
@@ -264,6 +264,8 @@ class Loader:
         if states:
             self.device.zero(state, states)
         starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=state), strict=False))
+        unrolled = (call for _, call in calls if isinstance(call, ControlCall) and call.unroll > 1)
+        gates = {call: [starts[loop] + 8] for loop in unrolled for step in loop.bodies[0] for call in step._calls}
         for step, call in calls:
             if isinstance(call, LibraryCall):
                 step._cost.call(libraries[call].initialize, self._placed(call), starts[call])
@@ -275,6 +277,7 @@ class Loader:
                     self.cooperative.add(call)
             elif call in binaries:
                 program, arguments = programs[call], [self.address(use.view) for use in call.uses]
+                arguments += gates.get(call, [])
                 with blame(step._name):
                     run = self.queue.kernel(program, self._module(binaries[call]), arguments, starts[call])
                 self.commands[call] = Command(run, (Range(step._name),), step._name)
@@ -314,6 +317,7 @@ class Loader:
             element(task.limit) if isinstance(task.limit, View) else task.limit,
             None if task.iterations is None else element(task.iterations),
             counter,
+            call.unroll,
         )
 
     def items(self, steps: Sequence[Step]) -> Iterator[Item]:

@@ -117,7 +117,9 @@ class Control:
     limit: int | Element
     iterations: Element | None
     counter: int
-    """The address of eight bytes that are its own."""
+    """The address of sixteen bytes that are its own: the count, and the gate."""
+    unroll: int = 1
+    """The iterations in one pass of a conditional node. With several, the body's kernels heed the gate."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from hybrid.devices.commands import Command, Control, Item, linked
 from hybrid.devices.cuda import conditions, driver
 from hybrid.devices.cuda.conditions import Conditions
 from hybrid.devices.cuda.device import Stream
-from hybrid.devices.cuda.driver import check
+from hybrid.devices.cuda.driver import check, last_nodes
 from hybrid.devices.cuda.launcher import Launcher
 from hybrid.errors import HybridError, ProviderError, blame, unfit_for_a_body
 
@@ -33,11 +33,6 @@ def _strictly(cu: Any) -> Iterator[Any]:
         cu.cuThreadExchangeStreamCaptureMode(outer)
         if enabled:
             gc.enable()
-
-
-def last_nodes(cu: Any, stream: Any) -> list[Any]:
-    """What the next work on a capturing stream will depend on."""
-    return [cu.CUgraphNode(int(node)) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]
 
 
 def set_last_nodes(cu: Any, stream: Any, nodes: list[Any]) -> None:
@@ -108,8 +103,10 @@ class Capture:
         self._segment(graph, ends, [(before, (0,))], None)
         form = "WHILE" if control.loops else "IF"
         node, graphs = conditions.add_node(device, graph, ends[-1], handle, form, len(control.bodies))
+        within = Command(self.tests.test(control, handle, again=True, within=True), (), control.task)
         for body, into in zip(control.bodies, graphs, strict=True):
-            self.record([*body, again] if control.loops else body, control.task, into)
+            earlier = [*body, within] * (control.unroll - 1)
+            self.record([*earlier, *body, again] if control.loops else body, control.task, into)
         return node
 
     def _segment(

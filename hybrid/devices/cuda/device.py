@@ -62,10 +62,6 @@ class Stream:
             check(self.cu.cuEventRecord(self._event, other))
             check(self.cu.cuStreamWaitEvent(self.handle, self._event, 0))
 
-    def last_nodes(self) -> list[Any]:
-        """During a capture, what the next work will depend on."""
-        return [self.cu.CUgraphNode(int(node)) for node in check(self.cu.cuStreamGetCaptureInfo(self.handle))[3]]
-
     def wait(self) -> None:
         check(self.cu.cuStreamSynchronize(self.handle))
 

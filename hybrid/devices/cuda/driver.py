@@ -127,3 +127,8 @@ def poll(query: Callable[[Any], tuple[Any]], handle: Any) -> Any:
             return status
         if tries > _SPINS:
             time.sleep(2e-4)
+
+
+def last_nodes(cu: Any, stream: Any) -> list[Any]:
+    """What the next work on a capturing stream will depend on."""
+    return [cu.CUgraphNode(int(node)) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]

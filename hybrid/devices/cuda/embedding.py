@@ -11,10 +11,10 @@ from typing import Any
 from hybrid.devices.base import Action
 from hybrid.devices.commands import Item
 from hybrid.devices.cuda import conditions
-from hybrid.devices.cuda.capture import Capture, last_nodes, set_last_nodes
+from hybrid.devices.cuda.capture import Capture, set_last_nodes
 from hybrid.devices.cuda.conditions import Conditions
 from hybrid.devices.cuda.device import CudaDevice, Stream
-from hybrid.devices.cuda.driver import check
+from hybrid.devices.cuda.driver import check, last_nodes
 from hybrid.devices.queue import Loans
 
 

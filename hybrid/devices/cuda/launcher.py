@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid.devices.commands import Address, Cell
 from hybrid.devices.cuda.device import Stream
-from hybrid.devices.cuda.driver import check
+from hybrid.devices.cuda.driver import check, last_nodes
 from hybrid.grid import Grid
 from hybrid.view import address_of
 
@@ -80,7 +80,7 @@ class Launcher:
         cu = self.stream.cu
         if not check(cu.cuStreamIsCapturing(self.stream.handle)):
             return False
-        kinds = [check(cu.cuGraphNodeGetType(node)) for node in self.stream.last_nodes()]
+        kinds = [check(cu.cuGraphNodeGetType(node)) for node in last_nodes(cu, self.stream.handle)]
         return kinds == [cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL]
 
     def _early(self) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ from benchmarks import harness
 from benchmarks.harness import Call, Result, Timing, judge, optional, reason, require_close
 from benchmarks.peers import Peer
 
-NUMPY, LOOPS, CONTEXT, LIBRARY = "NumPy on the CPU", "Loop-style kernel", "Context kernel", "Library task"
+RUNGS = NUMPY, LOOPS, CONTEXT, LIBRARY = "NumPy on the CPU", "Loop-style kernel", "Context kernel", "Library task"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,18 @@ Maker = Callable[[], Case]
 def spread(length: int, count: int) -> slice:
     """About `count` indices from all over an axis. The step is odd, so they meet every place in a tile."""
     return slice(None, None, max(length // count, 1) | 1)
+
+
+def library_task(operation: Any, *args: Any, **kwargs: Any) -> hy.TaskGraph:
+    """A graph of that one task, which is not to be run in any other way."""
+    return hy.TaskGraph("library").library_task("library", operation, *args, **kwargs).pin("library")
+
+
+def in_numpy(function: Callable[..., NDArray[Any]], *arrays: hy.Array) -> Callable[[], Callable[[], NDArray[Any]]]:
+    """For `on_host`. NumPy has no fast arithmetic in 16 bits, so it gets those values in float32."""
+    return lambda: functools.partial(
+        function, *(np.asarray(x, "f4" if x.dtype.itemsize == 2 else None) for x in arrays)
+    )
 
 
 def graphs_of(makers: Iterable[Maker]) -> Iterator[tuple[str, hy.TaskGraph]]:
@@ -75,7 +88,7 @@ class Trial:
                 except hy.ProviderError as error:
                     if name != LIBRARY:
                         raise
-                    self._refusals[name] = reason(error)
+                    self._refusals[name] = " ".join(str(error).split())
 
     def _check(self, expected: NDArray[Any]) -> None:
         part = self.case.out[self.case.sample]
@@ -100,7 +113,8 @@ class Trial:
         case = self.case
         self._check(self._expected)
         ours = {name: plan.execute for name, plan in self._plans.items() if name not in self._failures}
-        times = harness.time_together({**ours, **self._peers(uncompiled)}, 0.1 if case.on_host else 0.3)
+        rounds = 10 if case.out.device.kind == "cuda" else 2  # on the CPU device, one call can take seconds
+        times = harness.time_together({**ours, **self._peers(uncompiled)}, 0.1 if case.on_host else 0.3, rounds)
         if case.on_host:  # after the others, whom its idle threads would disturb
             with optional(NUMPY):
                 call = case.on_host()

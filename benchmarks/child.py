@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import sys
 from collections.abc import Iterator
 
 import hybrid as hy
-from benchmarks import harness, peers, suite
+from benchmarks import harness, peers, saved, suite
 from benchmarks.cases import Trial
 from benchmarks.harness import Result
 
@@ -39,9 +38,9 @@ def _trials(name: str, scale: float, in_turns: bool) -> Iterator[Result]:
 
 
 def measure(name: str, scale: float, in_turns: bool) -> None:
-    about = {"workload": name, "device": hy.empty(0).device.name, "scale": scale}
+    device = hy.empty(0).device.name
     for result in suite.load(name).measure(scale) if name in suite.OTHERS else _trials(name, scale, in_turns):
-        print("\n" + json.dumps({**about, **dataclasses.asdict(result), "left_out": harness.left_out}), flush=True)
+        print("\n" + json.dumps(saved.row(name, device, scale, result, harness.left_out)), flush=True)
         harness.left_out.clear()
 
 

@@ -97,6 +97,11 @@ def require_close(actual: Any, expected: NDArray[Any], tolerance: float) -> None
         raise AssertionError(f"wrong result: the relative error is {error:.3g}, and at most {tolerance:g} is allowed")
 
 
+def _timing(samples: list[float]) -> Timing:
+    cuts = statistics.quantiles(samples, n=10, method="inclusive")
+    return Timing(cuts[4], cuts[0], cuts[8])
+
+
 def time_together(calls: Mapping[str, Call], seconds: float = 0.3, rounds: int = 10) -> dict[str, Timing]:
     """The sides take turns, so that a card that warms up or slows down treats them alike."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
@@ -111,8 +116,17 @@ def time_together(calls: Mapping[str, Call], seconds: float = 0.3, rounds: int =
                 samples[name] += [(stop - start) * 1e6] * bool(turn)  # the first turn is the warm-up
                 if stop > end:
                     break
-    deciles = {name: statistics.quantiles(values, n=10) for name, values in samples.items()}
-    return {name: Timing(cuts[4], cuts[0], cuts[8]) for name, cuts in deciles.items()}
+    return {name: _timing(values) for name, values in samples.items()}
+
+
+def time_slow(call: Call, seconds: float = 0.3) -> Timing:
+    """For a call that is warm already, and may take most of a second."""
+    samples: list[float] = []
+    while len(samples) < 3 or sum(samples) < seconds * 1e6:
+        start = time.perf_counter()
+        call()
+        samples.append((time.perf_counter() - start) * 1e6)
+    return _timing(samples)
 
 
 def race(case: str, ours: Call, check: Call, peers: Mapping[str, Call], target: float) -> Result:
@@ -133,14 +147,3 @@ def judge(case: str, times: Mapping[str, Timing], target: float | None) -> Resul
     return Result(
         case, f"{ratio:.2f} of {best}", wanted, None if target is None else ratio >= target, times, best, ratio
     )
-
-
-def time_slow(call: Call, seconds: float = 0.3) -> Timing:
-    """For a call that is warm already, and may take most of a second."""
-    samples: list[float] = []
-    while len(samples) < 3 or sum(samples) < seconds * 1e6:
-        start = time.perf_counter()
-        call()
-        samples.append((time.perf_counter() - start) * 1e6)
-    cuts = statistics.quantiles(samples, n=10, method="inclusive")
-    return Timing(cuts[4], cuts[0], cuts[8])

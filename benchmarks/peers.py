@@ -170,12 +170,13 @@ def plain(function: Callable[..., Any]) -> SetUp:
     return lambda *arguments: functools.partial(function, *arguments)
 
 
-def _calls(peers: list[Peer]) -> dict[str, Call]:
-    calls = {}
+def calls(peers: list[Peer]) -> dict[str, Call]:
+    """Those of them that can be prepared."""
+    found = {}
     for peer in peers:
         with optional(peer.name):
-            calls[peer.name] = peer.prepare().call
-    return calls
+            found[peer.name] = peer.prepare().call
+    return found
 
 
 def pytorch(
@@ -183,9 +184,9 @@ def pytorch(
 ) -> dict[str, Call]:
     """`function(torch, *tensors)` in a CUDA graph that is replayed directly, and eagerly."""
     ways = from_pytorch(whole(function), *arrays, compiled=False, detail=detail)
-    return _calls([way for way in ways if eager or not way.name.startswith(EAGER)])
+    return calls([way for way in ways if eager or not way.name.startswith(EAGER)])
 
 
 def cupy(function: Callable[..., object], *arrays: hy.Array) -> dict[str, Call]:
     """`function(cupy, *arrays)`."""
-    return _calls(from_cupy(plain(function), *arrays))
+    return calls(from_cupy(plain(function), *arrays))

@@ -11,15 +11,13 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import hybrid as hy
-from benchmarks import child, suite
+from benchmarks import child, saved, suite
 from benchmarks.harness import Result
-
-Row = dict[str, Any]
+from benchmarks.saved import Row
 
 
 @dataclass(frozen=True)
@@ -133,11 +131,5 @@ def run(names: Sequence[str], settings: Settings) -> Iterator[Row]:
                 settings.say(f"timing {name}, {done} of {len(names)}")
                 yield from process.proceed(uncompiled.get(name, {}))
                 if process.failure:
-                    failure = asdict(Result("", f"FAILED, {process.failure}", failed=True))
-                    yield {
-                        "workload": name,
-                        "device": settings.device.name,
-                        "scale": settings.scale,
-                        **failure,
-                        "left_out": {},
-                    }
+                    failure = Result("", f"FAILED, {process.failure}", failed=True)
+                    yield saved.row(name, settings.device.name, settings.scale, failure, {})

@@ -11,9 +11,18 @@ from benchmarks import workloads
 TARGETS = ["chain", "fft_filter", "cg", "mlp", "minilm", "resnet18"]
 """Pipelines that are written as a user would, and left to the optimiser."""
 TARGET_CASES, MEAN_TARGET = 11, 1.3
-LADDERS: list[str] = []
+LADDERS = {
+    "ladder_gemm": "GEMM",
+    "ladder_gemv": "GEMV",
+    "ladder_mlp": "Fused MLP",
+    "ladder_fft": "FFT",
+    "ladder_attention": "Attention",
+    "ladder_conv": "Convolution",
+    "ladder_spmv": "SpMV",
+    "ladder_einsum": "Einsum",
+}
 OTHERS = [module.name for module in pkgutil.iter_modules(workloads.__path__) if module.name not in TARGETS]
-GROUPS = {"targets": TARGETS, "ladders": LADDERS, "others": OTHERS}
+GROUPS = {"targets": TARGETS, "ladders": list(LADDERS), "others": OTHERS}
 NAMES = [*TARGETS, *LADDERS, *OTHERS]
 
 

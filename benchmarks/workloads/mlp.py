@@ -50,7 +50,7 @@ def add_residual(y: Any, x: Any, out: Any) -> None:
 
 
 def _graph(x: Any, gain: Any, shift: Any, w1: Any, b1: Any, w2: Any, b2: Any, out: Any) -> hy.TaskGraph:
-    normal, hidden, y = (hy.temp((len(x), width), x.dtype) for width in (WIDTH, HIDDEN, WIDTH))
+    normal, hidden, y = (hy.temp((len(x), width), x.dtype) for width in (len(w2), len(w1), len(w2)))
     return (
         hy.TaskGraph("mlp")
         .task("norm", layer_norm, x, gain, shift, normal)
@@ -65,7 +65,7 @@ def _graph(x: Any, gain: Any, shift: Any, w1: Any, b1: Any, w2: Any, b2: Any, ou
 
 def _in_pytorch(torch: Any, x: Any, gain: Any, shift: Any, w1: Any, b1: Any, w2: Any, b2: Any) -> Any:
     functional = torch.nn.functional
-    hidden = functional.linear(functional.layer_norm(x, (WIDTH,), gain, shift, EPSILON), w1, b1)
+    hidden = functional.linear(functional.layer_norm(x, x.shape[1:], gain, shift, EPSILON), w1, b1)
     return x + functional.linear(functional.gelu(hidden, approximate="tanh"), w2, b2)
 
 
@@ -75,9 +75,9 @@ def in_numpy(x: Any, gain: Any, shift: Any, w1: Any, b1: Any, w2: Any, b2: Any) 
     return x + (h / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h * h * h)))) @ w2.T + b2
 
 
-def operands(rows: int) -> list[hy.Array]:
+def operands(rows: int, width: int = WIDTH, hidden: int = HIDDEN) -> list[hy.Array]:
     """x, gain, shift, w1, b1, w2 and b2. The weights have a row for each output, as in PyTorch."""
-    shapes = (rows, WIDTH), (WIDTH,), (WIDTH,), (HIDDEN, WIDTH), (HIDDEN,), (WIDTH, HIDDEN), (WIDTH,)
+    shapes = (rows, width), (width,), (width,), (hidden, width), (hidden,), (width, hidden), (width,)
     scales = 1, 1, 1, 0.03, 1, 0.02, 1
     return [hy.asarray(random(shape, ml_dtypes.bfloat16, scale)) for shape, scale in zip(shapes, scales, strict=True)]
 
@@ -85,7 +85,7 @@ def operands(rows: int) -> list[hy.Array]:
 def case_of(arrays: list[hy.Array], out: hy.Array, graphs: dict[str, hy.TaskGraph], **more: Any) -> Case:
     x, sample = arrays[0], spread(len(out), 64)
     return Case(
-        f"{len(x):,} rows, {WIDTH} to {HIDDEN:,} to {WIDTH}, bfloat16",
+        f"{len(x):,} rows, {x.shape[1]} to {len(arrays[3]):,} to {x.shape[1]}, bfloat16",
         graphs,
         out,
         expect=lambda: in_numpy(*map(double, [x[sample], *arrays[1:]])),
@@ -97,13 +97,13 @@ def case_of(arrays: list[hy.Array], out: hy.Array, graphs: dict[str, hy.TaskGrap
     )
 
 
-def _case(rows: int) -> Case:
-    arrays, out = operands(rows), hy.empty((rows, WIDTH), ml_dtypes.bfloat16)
+def case(rows: int, width: int = WIDTH, hidden: int = HIDDEN) -> Case:
+    arrays, out = operands(rows, width, hidden), hy.empty((rows, width), ml_dtypes.bfloat16)
     return case_of(arrays, out, {"Hybrid": _graph(*[*arrays, out])}, target=1.0)
 
 
 def cases(scale: float) -> list[Maker]:
-    return [functools.partial(_case, rows) for rows in (32, max(round(8192 * scale), 1))]
+    return [functools.partial(case, rows) for rows in (32, max(round(8192 * scale), 1))]
 
 
 def graphs(scale: float) -> Iterator[tuple[str, hy.TaskGraph]]:

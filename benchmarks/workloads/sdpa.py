@@ -14,8 +14,10 @@ from benchmarks import peers
 from benchmarks.harness import Call, Result, race, random, refill, require_close, rng
 from hybrid.providers import cudnn
 
+BACKENDS = "CUDNN", "FLASH"
 
-def _pytorch(torch: Any, q: Any, k: Any, v: Any, *, backend: str, causal: bool) -> Any:
+
+def in_pytorch(torch: Any, q: Any, k: Any, v: Any, *, backend: str, causal: bool) -> Any:
     grouped = q.shape[1] != k.shape[1]
     with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, f"{backend}_ATTENTION")):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
@@ -23,9 +25,9 @@ def _pytorch(torch: Any, q: Any, k: Any, v: Any, *, backend: str, causal: bool) 
 
 def _peers(q: hy.Array, k: hy.Array, v: hy.Array, causal: bool) -> dict[str, Call]:
     found: dict[str, Call] = {}
-    for backend in ("CUDNN", "FLASH"):
+    for backend in BACKENDS:
         found |= peers.pytorch(
-            functools.partial(_pytorch, backend=backend, causal=causal), q, k, v, detail=backend.lower()
+            functools.partial(in_pytorch, backend=backend, causal=causal), q, k, v, detail=backend.lower()
         )
     return found
 

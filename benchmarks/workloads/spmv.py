@@ -38,36 +38,29 @@ def csr_arrays(a: Any) -> tuple[Any, Any, Any]:
     return a.data, a.indices.astype(np.int32, copy=False), a.indptr.astype(np.int32, copy=False)
 
 
+def in_pytorch(
+    a: Any, torch: Any, compiler: Any, data: Any, indices: Any, indptr: Any, dense: Any, out: Any
+) -> Callable[[], Any]:
+    matrix = torch.sparse_csr_tensor(indptr, indices, data, a.shape, check_invariants=False)
+    return functools.partial(torch.addmv if dense.ndim == 1 else torch.addmm, out, matrix, dense, beta=0, out=out)
+
+
+def in_cupy(a: Any, cupy: Any, data: Any, indices: Any, indptr: Any, dense: Any, out: Any) -> Callable[[], Any]:
+    calls, turned = importlib.import_module("cupyx.cusparse"), a.format == "csc"
+    kind = importlib.import_module("cupyx.scipy.sparse").csr_matrix
+    matrix = kind((data, indices, indptr), a.shape[::-1] if turned else a.shape)
+    if dense.ndim == 1:  # given a CSC matrix, it would check the indices again in every call
+        return functools.partial(calls.spmv, matrix, dense, out, transa=turned)
+    return functools.partial(calls.spmm, matrix, cupy.asfortranarray(dense), cupy.asfortranarray(out))
+
+
 def _peers(a: Any, dense: hy.Array, out: hy.Array) -> dict[str, Call]:
-    """Each gets 32-bit indices and an output to write into, and builds its matrix once."""
-    arrays = [hy.asarray(array) for array in csr_arrays(a)]
-
-    def with_torch(torch: Any, data: Any, indices: Any, indptr: Any, dense: Any, out: Any) -> Callable[[], object]:
-        matrix = getattr(torch, f"sparse_{a.format}_tensor")(indptr, indices, data, a.shape, check_invariants=False)
-        return functools.partial(torch.addmv if dense.ndim == 1 else torch.addmm, out, matrix, dense, beta=0, out=out)
-
-    def with_cupy(cupy: Any, data: Any, indices: Any, indptr: Any, dense: Any, out: Any) -> Callable[[], object]:
-        calls, turned = importlib.import_module("cupyx.cusparse"), a.format == "csc"
-        kind = importlib.import_module("cupyx.scipy.sparse").csr_matrix
-        matrix = kind((data, indices, indptr), a.shape[::-1] if turned else a.shape)
-        if dense.ndim == 1:  # given a CSC matrix, it would check the indices again in every call
-            return functools.partial(calls.spmv, matrix, dense, out, transa=turned)
-        return functools.partial(calls.spmm, matrix, cupy.asfortranarray(dense), cupy.asfortranarray(out))
-
-    # PyTorch converts a CSC matrix to CSR in every call, which cannot be captured.
-    found = peers.pytorch(_set_up_once(with_torch), *arrays, dense, out) if a.format == "csr" else {}
-    return found | peers.cupy(_set_up_once(with_cupy), *arrays, dense, out)
-
-
-def _set_up_once(set_up: Callable[..., Callable[[], object]]) -> Callable[..., object]:
-    made: list[Callable[[], object]] = []
-
-    def call(*args: Any) -> object:
-        if not made:
-            made.append(set_up(*args))
-        return made[0]()
-
-    return call
+    """Each gets an output to write into, and builds its matrix once."""
+    arrays = *csr_arrays(a), dense, out
+    ways = peers.from_cupy(functools.partial(in_cupy, a), *arrays)
+    if a.format == "csr":  # PyTorch converts a CSC matrix to CSR in every call, which cannot be captured
+        ways += peers.from_pytorch(functools.partial(in_pytorch, a), *arrays, compiled=False)
+    return peers.calls(ways)
 
 
 def _case(name: str, a: Any, *width: int) -> Result:

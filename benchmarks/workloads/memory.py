@@ -67,5 +67,5 @@ def measure(scale: float) -> Iterator[Result]:
         with hy.ExecutionPlan(graph) as plan:
             plan.execute()
 
-    yield _growth("plans built and closed", plan.device, cycle, max(int(200 * scale), 2))
+    yield _growth("plans built and closed", plan.device, cycle, max(int(200 * scale), 20))
     check()

@@ -18,7 +18,7 @@ from hybrid.devices.select import select
 from hybrid.fuzz.bundle import bundling
 from hybrid.fuzz.cases import Failure, gist, raised
 from hybrid.fuzz.graphs import arithmetic, kernels, labs, model, plans, shrinking
-from hybrid.fuzz.graphs.script import Call, Declaration, Run, Script, parts
+from hybrid.fuzz.graphs.script import Call, Declaration, Ref, Run, Script, parts
 from hybrid.fuzz.listing import listing
 
 BATCH = 8
@@ -68,10 +68,17 @@ class GraphCase:
         used = [inspect.getsource(vars(kernels)[name]) for name in names if name in vars(kernels)]
         return "\n\n".join([*used, self.script.text()])
 
-    def variants(self, device: str) -> list[dict[str, bool]]:
+    def variants(self, device: str) -> list[dict[str, Any]]:
         """The plans' options. The CPU device has no replay of its own, so it needs only half of the pairs."""
         pairs = [(True, True), (False, False), *[(True, False), (False, True)] * (not select(device).uses_host_memory)]
-        found = [{"optimize": optimize, "cuda_graph": replay} for optimize, replay in pairs]
+        found: list[dict[str, Any]] = [{"optimize": optimize, "cuda_graph": replay} for optimize, replay in pairs]
+        calls = parts(self.script, Call)
+        atomic = any(call.function == "scatter" and "int" not in next(parts(call, Ref)).dtype for call in calls)
+        chosen: dict[str, Any] = {"way": self.seed} if self.seed % 23 else {}  # timing compiles every way
+        chosen |= {"deterministic": True} if self.seed % 7 == 3 and not atomic else {}
+        found = [options | chosen if options["optimize"] else options for options in found]
+        found += [found[0] | {"batch": self.script.batch}] if self.script.batch else []
+        found += [found[0] | {"concurrent": True}] if self.seed % 3 == 1 else []
         return found + [{"checked": True}] * (self.seed % 8 == 7)
 
     def runnable(self, device: str) -> Script:
@@ -87,7 +94,7 @@ class GraphCase:
     def generated(self, device: str) -> str:
         """That of each plan, as it is built."""
 
-        def build(options: dict[str, bool], where: hy.Device) -> None:
+        def build(options: dict[str, Any], where: hy.Device) -> None:
             with contextlib.closing(labs.Real(device=where, **options)) as lab:
                 labs.proceed(lab, self.scenario(device)(lab), 1)
 

@@ -2,91 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+import numpy as np
+
+from hybrid.fuzz.graphs import forms
+from hybrid.fuzz.graphs.forms import FLOATS, INEXACT, INTEGERS, REAL, Form
 from hybrid.fuzz.graphs.kernels import IN_PLACE, UPDATES
 from hybrid.fuzz.graphs.operands import Operands
 from hybrid.fuzz.graphs.script import Argument, Call, Matrix, Ref, Shape, parts
 
-_INTEGERS = "int32", "int64", "uint8", "int16"
-_FLOATS = "float32", "float64"
-_COMPLEX = "complex64", "complex128"
-_REAL = (*_INTEGERS, *_FLOATS, "float16")
-_ALL = (*_REAL, *_COMPLEX)
-_BLAS = (*_FLOATS, *_COMPLEX)
 _MOST_ELEMENTS = 4200
-
-
-@dataclass(frozen=True)
-class Form:
-    function: str
-    operands: str
-    """A word for each, the output last.
-
-    `x` is the first input's shape, `m` and `n` its extents, `k` another, `h` half of the last and `1` one. A `#` marks
-    integer keys, `$` a scalar and `%` a sparse matrix. `@` marks the first input where it does not come first.
-    """
-    dtypes: Sequence[str] = _ALL
-    rank: int = 0
-    weight: int = 2
-    empty: bool = True
-    """It takes empty arrays."""
-
-
-_KERNELS = (
-    Form("fill", "$ x", weight=1),
-    Form("copy", "x x", weight=5),
-    Form("add", "x x x", weight=7),
-    Form("multiply", "x x x"),
-    Form("affine", "x $ x", weight=7),
-    Form("relu", "x x", _REAL, weight=3),
-    Form("squash", "x x", (*_FLOATS, "float16")),
-    Form("real", "x x", _COMPLEX, weight=12),
-    Form("split", "x x x x"),
-    Form("accumulate", "x x", weight=4),
-    Form("masked", "x #x x"),
-    Form("subtract_first", "x 1 x"),
-    Form("head", "x x", rank=2),
-    Form("add_row", "x n x", rank=2, weight=3),
-    Form("scale_rows", "x m x", rank=2),
-    Form("centre", "x x", rank=2, weight=3),
-    Form("normalize", "x x", _FLOATS, 2, 3),
-    Form("softmax", "x x", _FLOATS, 2),
-    Form("row_sum", "x m", rank=2, weight=3),
-    Form("row_max", "x m", _REAL, 2),
-    Form("column_sum", "x n", rank=2),
-    Form("total", "x 1"),
-    Form("add_total", "x 1", weight=1),
-    Form("transpose", "x nm", rank=2),
-    Form("stencil", "x x", rank=2, empty=False),
-    Form("outer", "x k mk", rank=1, weight=5),
-    Form("reverse", "x x", rank=1),
-    Form("prefix", "x x", rank=1),
-    Form("gather", "x #k k", rank=1, empty=False),
-    Form("scatter", "x #x k", rank=1, empty=False),
-)
-_LIBRARIES = (
-    Form("cublas.gemm", "x nk mk", (*_BLAS, "float16"), 2, 6),
-    Form("cublas.gemv", "x n m", _BLAS, 2, 3),
-    Form("cublas.dot", "x x 1", _BLAS, 1, 3),
-    Form("cublas.nrm2", "x 1", _FLOATS, weight=1),
-    Form("cublas.axpy", "$ @ x", _BLAS, weight=3),
-    Form("cublas.scal", "$ x", _BLAS),
-    Form("cublaslt.matmul", "x nk mk", (*_FLOATS, "float16"), 2, 4),
-    Form("cufft.fft", "x x", _BLAS, weight=1, empty=False),
-    Form("cufft.ifft", "x x", _COMPLEX, empty=False),
-    Form("cufft.rfft", "x h", _FLOATS, empty=False),
-    Form("cufft.irfft", "x x", _COMPLEX, weight=4, empty=False),
-    Form("cusparse.spmv", "%km @ k", _BLAS, 1, 4, empty=False),
-    Form("cusparse.spmm", "%km @ kn", _BLAS, 2, empty=False),
-    Form("cudnn.relu", "x x", ("float32", "float16"), weight=1),
-    Form("cudnn.softmax", "x x", ("float32",), 2, empty=False),
-    Form("cudnn.rms_norm", "x x", ("float32",), 2, 1, empty=False),
-)
 _WIDER = {"float32": "complex64", "float64": "complex128"}
+_LIKED = {"layers": ("gemm", "gemv", "matmul", "conv2d"), "images": ("2d",), "spectra": ("fft",)}
+"""The library tasks that these themes prefer."""
 _NARROWER = {value: key for key, value in _WIDER.items()}
 
 
@@ -105,9 +38,41 @@ class Chains:
         """What it may do that must be refused. One kind at a time, so that none hides another."""
         self.fusible = dice.chance(0.4)
         """Nearly every result goes to a new temporary."""
+        self.in_place = dice.pick([0, 0.15, 0.4])
+        self.reuses = dice.pick([0, 0, 0.5])
+        """How often a result takes the place of an earlier one."""
+        self.pins = dice.pick([0, 0, 0, 0.15])
+        self.mixes = functools.partial(dice.chance, dice.pick([0, 0, 0.25]))
+        self.theme = dice.weighted({"": 22, "layers": 7, "images": 2, "spectra": 2, "rows": 3, "loops": 4})
+        self.batch = 0
+        self._follow_theme()
+        self._spare: list[Ref] = []
+        self._wholes: dict[Ref, Ref] = {}
+        """By the half of each that is still to be written."""
         self.live: list[Ref] = []
         """Views that can be read here, the newest last."""
         self._names = itertools.count()
+
+    def _follow_theme(self) -> None:
+        """Each brings together what one part of the optimiser needs, which chance alone seldom does."""
+        dice, operands = self.dice, self.operands
+        if self.theme:
+            self.blunder, self.fusible, operands.untidy = "", dice.chance(0.8), dice.pick([0, 0, 0.2, 0.5])
+        if self.theme in _LIKED:
+            self.libraries, self.dtype = 0.6, dice.weighted({"float32": 3, "float16": 2})
+            self.shape = dice.pick([(8, 8), (16, 24), (1, 32), (4, 40), (self._extent(), self._extent())])
+        if self.theme == "images":
+            self.shape = dice.pick([1, 2]), dice.pick([1, 3, 8, 8]), dice.pick([1, 3, 4]), dice.pick([2, 4, 5])
+        elif self.theme == "spectra":
+            self.dtype = dice.pick(["float32", "complex64", "complex64", "complex128"])
+        elif self.theme == "rows":
+            self.shape, operands.untidy = (dice.pick([64, 67, 100]), dice.pick([2, 4, 5])), 0
+            self.batch = math.prod(self.shape) * np.dtype(self.dtype).itemsize // 2
+        elif self.theme == "loops":
+            self.libraries, self.dtype = 0, dice.pick(["int32", "int32", "uint8", "int64", "float32"])
+            self.shape = self._extent(), dice.pick([1, 2, 4, 5, 8])
+        calm = self.theme == "spectra" or (self.libraries and not self.theme) or self.dtype not in INEXACT
+        operands.poisonous = not calm and dice.chance(0.45 if self.theme in _LIKED else 0.15)
 
     def _extent(self) -> int:
         return self.dice.weighted({0: 1, 1: 3, 2: 4, 3: 6, 4: 6, 5: 4, 7: 3, 8: 5, 16: 2, 19: 3, 35: 2})
@@ -117,7 +82,7 @@ class Chains:
 
     def _existing(self, shape: Shape, dtype: str, *, to_read: bool) -> Ref | None:
         dice, operands = self.dice, self.operands
-        if dice.chance(0.6):
+        if self.theme == "rows" or dice.chance(0.85 if self.reuses else 0.6):
             alike = [ref for ref in self.live if (ref.shape, ref.dtype) == (shape, dtype)]
             alike = [ref for ref in alike if to_read or not ref.broadcast]
             return dice.pick(alike) if alike else None
@@ -137,10 +102,12 @@ class Chains:
     def _source(self) -> Ref:
         dice = self.dice
         if not self.live or dice.chance(0.08):
-            return self._input(self.shape if dice.chance(0.8) else self.shape[1:], self.dtype)
+            return self._input(self.shape if dice.chance(0.85) else self.shape[-1:], self.dtype)
         ref = self.live[-1] if dice.chance(0.7) else dice.pick(self.live)
         if math.prod(ref.shape) <= 1 and dice.chance(0.6):
             return self._input(self.shape, self.dtype)
+        if self.theme == "rows":
+            return ref
         return self.operands.part(ref) if dice.chance(self.operands.untidy / 3 + 0.05) else ref
 
     def _output(self, function: str, shape: Shape, dtype: str, others: Sequence[Ref], updates: bool) -> Ref:
@@ -155,48 +122,74 @@ class Chains:
             if not (updates and operands.kind(other) == "temp"):
                 if ref := operands.window(operands.whole(other.base), shape):
                     return ref
-        for _ in range(3 if dice.chance(0.7 if updates else 0.1 if self.fusible else 0.45) else 0):
+        if spare := [ref for ref in self._spare if (ref.shape, ref.dtype) == (shape, dtype) and not updates]:
+            self._spare.remove(spare[0])
+            return spare[0]
+        for _ in range(3 if dice.chance(0.7 if updates else self.reuses or (0.1 if self.fusible else 0.45)) else 0):
             ref = self._existing(shape, dtype, to_read=updates)
             if ref:
                 met = [other for other in others if operands.meet(ref, other)]
                 if library or all(other == ref and function in IN_PLACE for other in met):
                     return ref
         if not updates and dice.chance(0.9 if self.fusible else 0.5):
-            return operands.fresh(shape, dtype, "temp")
+            if not all(shape) or not dice.chance(operands.untidy / 4):
+                return operands.fresh(shape, dtype, "temp")
+            first, second, self._wholes[second] = operands.halves(shape, dtype)
+            self._spare.append(second)
+            return first
         return operands.outside(shape, dtype)
+
+    def _beside(self, function: str, dtype: str) -> str:
+        """The dtype of another of a task's arrays."""
+        return self.dice.pick(INEXACT) if dtype in INEXACT and "." not in function and self.mixes() else dtype
 
     def _result_dtype(self, function: str, dtype: str) -> str:
         if function in ("real", "cufft.irfft"):
             return _NARROWER[dtype]
         if function.startswith("cufft"):
             return _WIDER.get(dtype, dtype)
-        if function == "copy" and dtype in _REAL and self.dice.chance(0.4):
-            return self.dice.pick([*_FLOATS, *(_INTEGERS if dtype in _INTEGERS else ["float16"])])
-        return dtype
+        if function == "copy" and dtype in REAL and self.dice.chance(0.4):
+            return self.dice.pick([*FLOATS, *(INTEGERS if dtype in INTEGERS else ["float16"])])
+        return dtype if function in UPDATES else self._beside(function, dtype)
 
-    def _keywords(self, function: str, shape: Shape, dtype: str) -> dict[str, Argument]:
-        dice, keywords = self.dice, dict[str, Argument]()
+    def _keywords(self, form: Form, shape: Shape, dtype: str) -> dict[str, Argument]:
+        dice, function, keywords = self.dice, form.function, dict[str, Argument]()
+        odds = 0.12 if self.theme == "layers" else 0.35
         if function.endswith(("gemm", "gemv", "spmv", "spmm")):
-            keywords |= {key: self.operands.scalar(dtype) for key in ("alpha", "beta") if dice.chance(0.35)}
-        elif function.endswith("matmul"):
-            shapes = {"bias": shape[1:], "residual": shape}
-            keywords |= {key: self._input(shapes[key], dtype) for key in shapes if dice.chance(0.35)}
-            keywords |= {"activation": '"relu"'} if dice.chance(0.3) else {}
-        elif function.endswith("rms_norm"):
+            keywords |= {key: self.operands.scalar(dtype) for key in ("alpha", "beta") if dice.chance(odds)}
+        elif function.endswith(("matmul", "conv2d")):
+            shapes = {"bias": shape[1:2]} | ({"residual": shape} if function.endswith("matmul") else {})
+            keywords |= {key: self._input(shapes[key], dtype) for key in shapes if dice.chance(odds)}
+            keywords |= {"activation": '"relu"'} if dice.chance(odds) else {}
+            keywords |= {"padding": str(int("33" in form.operands))} if function.endswith("conv2d") else {}
+        elif function.endswith("pool2d"):
+            keywords |= {"window": "3", "stride": "1", "padding": "1"}
+        elif function.endswith("_norm"):
             keywords["eps"] = "1.0"
         return keywords
 
-    def task(self) -> Call:
-        dice, operands, x = self.dice, self.operands, self._source()
-        forms: dict[Form, int] = {}
-        for table in (_LIBRARIES, _KERNELS)[not dice.chance(self.libraries) :]:
-            suited = (f for f in table if x.dtype in f.dtypes and f.rank in (0, len(x.shape)))
-            forms = forms or {form: form.weight for form in suited if form.empty or all(x.shape)}
-        form, longest = dice.weighted(forms), max(*x.shape, 1)
-        k = dice.pick([*self.shape, self._extent()])
-        k = max(min(k, _MOST_ELEMENTS // longest), int(not form.empty))
-        extents = {"m": x.shape[:1], "n": x.shape[-1:], "k": (k,), "1": (1,), "x": x.shape}
-        extents["h"] = *x.shape[:-1], x.shape[-1] // 2 + 1
+    def _form(self, x: Ref, tail: bool) -> Form:
+        library = not tail and self.dice.chance(self.libraries)
+        for table in (forms.LIBRARIES, forms.KERNELS)[not library :]:
+            suited = [f for f in table if x.dtype in f.dtypes and f.rank in (0, len(x.shape))]
+            suited = [f for f in suited if f.empty or all(x.shape)]
+            if self.theme == "rows":
+                suited = [f for f in suited if f.function in forms.BY_ROWS]
+            elif self.theme in _LIKED and table is forms.LIBRARIES and self.dice.chance(0.85):
+                suited = [f for f in suited if f.function.endswith(_LIKED[self.theme])]
+            if suited:
+                return self.dice.weighted({f: forms.TAILS.get(f.function, 0) if tail else f.weight for f in suited})
+        raise AssertionError
+
+    def task(self, tail: bool = False) -> Call:
+        """One in a `tail` carries on from the last result, an element at a time."""
+        dice, operands, x = self.dice, self.operands, self.live[-1] if tail else self._source()
+        form, longest = self._form(x, tail), max(*x.shape, math.prod(x.shape[:-1]), 1)
+        k = dice.pick([*self.shape[self.theme == "rows" :], self._extent()])
+        k = max(min(k, _MOST_ELEMENTS // longest, 8 if len(x.shape) == 4 else k), int(not form.empty))
+        extents = {"m": x.shape[:1], "n": x.shape[-1:], "c": x.shape[1:2], "k": (k,), "1": (1,), "3": (3,)}
+        extents |= {"x": x.shape, "h": (*x.shape[:-1], x.shape[-1] // 2 + 1), "l": (*x.shape[:-1], k)}
+        extents |= {"o": (x.shape[0], k, *x.shape[2:]), "p": tuple(n + 2 for n in x.shape)}
         words, function = form.operands.split(), form.function
         shapes = [tuple(n for letter in word for n in extents.get(letter, ())) for word in words]
         count = len(words) - 1 - (function == "split")
@@ -204,28 +197,50 @@ class Chains:
         for place, (word, shape) in enumerate(zip(words[:count], shapes, strict=False)):
             if word == "@" or (word, place) == ("x", 0):
                 args.append(x)
-            elif word == "$":
-                args.append(operands.scalar(x.dtype))
+            elif word in "$!":
+                args.append(operands.scalar(x.dtype if word == "$" else "int64"))
             elif word[0] == "%":
                 data = self._input((1 + dice.below(min(math.prod(shape), 40)),), x.dtype)
                 args.append(Matrix(data, shape, dice.below(1000)))
             else:
-                args.append(self._input(shape, "int32" if word[0] == "#" else x.dtype))
-        keywords = self._keywords(function, shapes[-1], x.dtype)
+                args.append(self._input(shape, "int32" if word[0] == "#" else self._beside(function, x.dtype)))
+        keywords = self._keywords(form, shapes[-1], x.dtype)
         updates = function in UPDATES or function.endswith(("axpy", "scal")) or "beta" in keywords
         dtype = self._result_dtype(function, x.dtype)
         for shape in shapes[count:]:
             others = [ref for ref in parts(args, Ref) if ref.shape]
-            args.append(self._output(function, shape, dtype, others, updates))
+            free = not x.broadcast and all(ref == x or not operands.meet(ref, x) for ref in others)
+            in_place = function in IN_PLACE and function != "split" and dtype == x.dtype and dice.chance(self.in_place)
+            if free and (in_place or function in ("clamp", "bump")):
+                args.append(x)
+            else:
+                args.append(self._output(function, shape, dtype, others, updates))
         self.live += parts(args[count:], Ref)
+        if args[-1] in self._wholes:
+            self.live.append(self._wholes.pop(self.live[-1]))
         return self._call(function, *args, **keywords)
 
+    def _tasks(self) -> list[Call]:
+        calls = [self.task()]
+        if calls[0].function.endswith(_LIKED["layers"]) and self.dice.chance(0.85):
+            calls += [self.task(tail=True) for _ in range(1 + self.dice.below(3))]
+        return calls
+
     def _call(self, function: str, *args: Argument, **keywords: Argument) -> Call:
-        return Call(f"{function.rpartition('.')[2]}{next(self._names)}", function, args, tuple(keywords.items()))
+        name = f"{function.rpartition('.')[2]}{next(self._names)}"
+        return Call(name, function, args, tuple(keywords.items()), pinned=self.dice.chance(self.pins))
+
+    def _carry(self, body: Sequence[Call], before: Sequence[Ref]) -> list[Call]:
+        """A task that leaves the body's last result where its next pass, or what follows it, reads."""
+        last, reads = self.live[-1], parts([call.args[:1] for call in body], Ref)
+        alike = [ref for ref in reads if ref in before and (ref.shape, ref.dtype) == (last.shape, last.dtype)]
+        alike = [ref for ref in alike if not ref.broadcast and not self.operands.meet(ref, last)]
+        return [self._call("copy", last, ref) for ref in alike[:1]]
 
     def _control(self, depth: int) -> list[Call]:
         dice, operands = self.dice, self.operands
-        loops, calls = dice.chance(0.55), []
+        long = self.theme == "loops" and not depth and dice.chance(0.8)
+        loops, calls = long or dice.chance(0.55), []
         counted = loops and dice.chance(0.6)
         integers = [ref for ref in self.live if ref.dtype == "int32"]
         if dice.chance(0.5):
@@ -233,19 +248,24 @@ class Chains:
         else:
             flag = operands.fresh((1,), "int32", dice.pick(["temp", "temp", "host", "device"]))
             source = dice.pick(integers) if integers and dice.chance(0.7) else None
-            calls.append(
-                self._call("total", source, flag) if source else self._call("fill", operands.scalar("int32"), flag)
-            )
+            start = str(dice.below(17)) if long else operands.scalar("int32")
+            calls.append(self._call("total", source, flag) if source else self._call("fill", start, flag))
         bodies = []
         for _ in range(1 if loops else 1 + dice.below(2)):
-            before = list(self.live)
-            body = self.sequence(1 + dice.below(3), depth + 1)
-            bodies.append((*body, *[self._call("countdown", flag)] * counted))
+            before, spare, self._spare = list(self.live), self._spare, []
+            body = self.sequence(1 + dice.below(3), depth + 1 + long)
+            body += self._carry(body, before) if dice.chance(0.6) else []
+            body.insert(
+                dice.pick([len(body), dice.below(len(body))]), self._call("tick" if long else "countdown", flag)
+            )
+            bodies.append(tuple(call for call in body if counted or call.function not in ("tick", "countdown")))
+            self._spare = spare
             self.live = before + [ref for ref in self.live if ref not in before and operands.kind(ref) != "temp"]
         call = replace(self._call("loop_while" if loops else "branch", flag), bodies=tuple(bodies))
         if loops:
-            most = operands.param(operands.number("int"), (), "int") if dice.chance(0.2) else str(dice.below(4))
-            iterations = operands.outside((1,), dice.pick(_INTEGERS)) if dice.chance(0.4) else "None"
+            count = str(dice.below(20 if long else 4))
+            most = operands.param(count, (), "int") if dice.chance(0.2) else count
+            iterations = operands.outside((1,), dice.pick(INTEGERS)) if dice.chance(0.4) else "None"
             unbounded = counted and dice.chance(0.5)
             call = replace(
                 call, keywords=(("max_iterations", "None" if unbounded else most), ("iterations", iterations))
@@ -256,15 +276,23 @@ class Chains:
         """Tasks, and then copies that bring out most of the new temporaries that nothing has read."""
         calls: list[Call] = []
         before = list(self.live)
-        for _ in range(length):
-            calls += self._control(depth) if depth < 2 and self.dice.chance(0.07) else [self.task()]
-        mentions = [ref.base for ref in parts(calls, Ref)]
-        for ref in list(self.live):
-            unread = ref not in before and self.operands.kind(ref) == "temp" and mentions.count(ref.base) == 1
-            if unread and (ref is self.live[-1] or self.dice.chance(0.8)):
+        if self.theme == "rows":  # some work on a row, which runs before the chunks
+            self._input(self.shape[1:], self.dtype)
+            calls += [self.task(tail=True) for _ in range(self.dice.below(3))]
+            self.live.append(self.operands.fresh(self.shape, self.dtype, "host"))
+        odds = {"rows": 0, "loops": 0.35}.get(self.theme, 0.07) * (depth < 2)
+        while length > 0:
+            calls += (new := self._control(depth) if self.dice.chance(odds) else self._tasks())
+            length -= len(new)
+        last_calls = {ref.base: call for call in calls for ref in parts(call, Ref)}
+        for ref in dict.fromkeys(self.live):
+            written = ref.base in last_calls and ref.base in [r.base for r in parts(last_calls[ref.base].args[-1], Ref)]
+            unread = ref not in before and self.operands.kind(ref) == "temp" and written
+            if unread and (ref == self.live[-1] or self.dice.chance(0.8)):
                 self.live.append(out := self.operands.outside(ref.shape, ref.dtype))
                 calls.append(self._call("copy", ref, out))
         return calls
 
     def end_graph(self) -> None:
+        self._spare = []
         self.live = [ref for ref in self.live if self.operands.kind(ref) != "temp"]

@@ -11,10 +11,14 @@ import numpy as np
 
 import hybrid as hy
 
-ELEMENTWISE = {"fill", "copy", "add", "multiply", "affine", "relu", "squash", "real", "split", "accumulate", "masked"}
+ACTIVATIONS = {"relu", "rectify", "maximum", "squash", "gelu", "silu", "sigmoid"}
+ELEMENTWISE = {"fill", "copy", "add", "multiply", "scale", "affine", "real", "split", "accumulate", "masked"}
+ELEMENTWISE |= {"clamp", "number", *ACTIVATIONS}
 IN_PLACE = ELEMENTWISE | {"add_row", "scale_rows", "centre", "normalize", "softmax", "prefix", "countdown", "head"}
+IN_PLACE |= {"add_channels", "centre_columns", "row_prefix", "mirror_rows", "centre_all", "leading", "unless", "tick"}
 """Their output may be the very view that an input is."""
-UPDATES = {"accumulate", "masked", "head", "column_sum", "add_total", "scatter", "countdown"}
+UPDATES = {"accumulate", "masked", "head", "column_sum", "add_total", "scatter", "countdown", "tick", "clamp", "bump"}
+UPDATES |= {"leading", "unless", "poke", "twice"}
 """They read their output, or leave part of it as it was."""
 
 
@@ -38,6 +42,11 @@ def multiply(x: Any, y: Any, out: Any) -> None:
         out[i] = x[i] * y[i]
 
 
+def scale(x: Any, factor: Any, out: Any) -> None:
+    for i in hy.parallel(*out.shape):
+        out[i] = x[i] * factor
+
+
 def affine(x: Any, factor: Any, out: Any) -> None:
     for i in hy.parallel(*out.shape):
         out[i] = x[i] * factor + 1
@@ -46,6 +55,39 @@ def affine(x: Any, factor: Any, out: Any) -> None:
 def relu(x: Any, out: Any) -> None:
     for i in hy.parallel(*out.shape):
         out[i] = max(x[i], 0)
+
+
+def rectify(x: Any, out: Any) -> None:
+    """Unlike `relu`, it turns NaN into 0."""
+    for i in hy.parallel(*out.shape):
+        out[i] = max(0, x[i])
+
+
+def maximum(x: Any, out: Any) -> None:
+    for i in hy.parallel(*out.shape):
+        out[i] = np.maximum(x[i], 0)
+
+
+def clamp(out: Any) -> None:
+    for i in hy.parallel(*out.shape):
+        if out[i] < 0:
+            out[i] = 0
+
+
+def gelu(x: Any, out: Any) -> None:
+    for i in hy.parallel(*out.shape):
+        v = x[i] * np.float32(1)
+        out[i] = 0.5 * v * (1 + np.tanh(0.7978845608028654 * (v + 0.044715 * v * v * v)))
+
+
+def silu(x: Any, out: Any) -> None:
+    for i in hy.parallel(*out.shape):
+        out[i] = x[i] / (1 + np.exp(-x[i]))
+
+
+def sigmoid(x: Any, out: Any) -> None:
+    for i in hy.parallel(*out.shape):
+        out[i] = 1 / (1 + np.exp(-x[i]))
 
 
 def squash(x: Any, out: Any) -> None:
@@ -84,6 +126,40 @@ def add_row(x: Any, row: Any, out: Any) -> None:
         out[i, j] = x[i, j] + row[j]
 
 
+def bump(row: Any, out: Any) -> None:
+    for i in hy.parallel(out.shape[0]):
+        for j in hy.parallel(out.shape[1]):
+            out[i, j] += row[j]
+
+
+def add_channels(x: Any, bias: Any, out: Any) -> None:
+    for n, c, h, w in hy.parallel(*out.shape):
+        out[n, c, h, w] = x[n, c, h, w] + bias[c]
+
+
+def number(x: Any, out: Any) -> None:
+    for i, j in hy.parallel(*out.shape):
+        out[i, j] = x[i, j] + (i + 2 * j) % 3
+
+
+def leading(x: Any, count: Any, out: Any) -> None:
+    for i, j in hy.parallel(min(count, out.shape[0]), out.shape[1]):
+        out[i, j] = x[i, j] + 1
+
+
+def unless(x: Any, key: Any, out: Any) -> None:
+    if key[0] & 1:
+        return
+    for i in hy.parallel(*out.shape):
+        out[i] = x[i] + 1
+
+
+def twice(x: Any, out: Any) -> None:
+    for _ in range(2):
+        for i in hy.parallel(*out.shape):
+            out[i] += x[i]
+
+
 def scale_rows(x: Any, column: Any, out: Any) -> None:
     for i, j in hy.parallel(*out.shape):
         out[i, j] = x[i, j] * column[i]
@@ -96,6 +172,40 @@ def centre(x: Any, out: Any) -> None:
             total += x[i, j]
         for j in hy.parallel(x.shape[1]):
             out[i, j] = x[i, j] - total
+
+
+def centre_columns(x: Any, out: Any) -> None:
+    for j in hy.parallel(x.shape[1]):
+        total = 0
+        for i in hy.parallel(x.shape[0]):
+            total += x[i, j]
+        for i in hy.parallel(x.shape[0]):
+            out[i, j] = x[i, j] - total
+
+
+def centre_all(x: Any, out: Any) -> None:
+    total = 0
+    for i in hy.parallel(*x.shape):
+        total += x[i]
+    for i in hy.parallel(*x.shape):
+        out[i] = x[i] - total
+
+
+def row_prefix(x: Any, out: Any) -> None:
+    for i in hy.parallel(x.shape[0]):
+        total = 0
+        for j in range(x.shape[1]):
+            total += x[i, j]
+            out[i, j] = total
+
+
+def mirror_rows(x: Any, out: Any) -> None:
+    for i in hy.parallel(x.shape[0]):
+        row = hy.local(x.shape[1], x.dtype)
+        for j in hy.parallel(x.shape[1]):
+            row[j] = x[i, j]
+        for j in hy.parallel(x.shape[1]):
+            out[i, j] = row[-1 - j]
 
 
 def normalize(x: Any, out: Any) -> None:
@@ -146,6 +256,13 @@ def total(x: Any, out: Any) -> None:
     out[0] = found
 
 
+def inner(x: Any, y: Any, out: Any) -> None:
+    found = 0
+    for i in hy.parallel(*x.shape):
+        found += x[i] * y[i]
+    out[0] = found
+
+
 def add_total(x: Any, out: Any) -> None:
     for i in hy.parallel(*x.shape):
         out[0] += x[i]
@@ -154,6 +271,20 @@ def add_total(x: Any, out: Any) -> None:
 def subtract_first(x: Any, first: Any, out: Any) -> None:
     for i in hy.parallel(*out.shape):
         out[i] = x[i] - first[0]
+
+
+def add_first(x: Any, first: Any, out: Any) -> None:
+    value = first[0]
+    for i in hy.parallel(*out.shape):
+        out[i] = x[i] + value
+
+
+def combine(x: Any, y: Any, out: Any) -> None:
+    out[0] = x[-1] - y[0]
+
+
+def poke(x: Any, out: Any) -> None:
+    out[-1, 0] = x[0]
 
 
 def outer(x: Any, y: Any, out: Any) -> None:
@@ -169,6 +300,21 @@ def transpose(x: Any, out: Any) -> None:
 def stencil(x: Any, out: Any) -> None:
     for i, j in hy.parallel(*out.shape):
         out[i, j] = x[i - 1, j] + x[i, j - 1]
+
+
+def shift(x: Any, out: Any) -> None:
+    for i, j in hy.parallel(*out.shape):
+        out[i, j] = x[i, j + 1] if j + 1 < x.shape[1] else 0
+
+
+def pad(x: Any, out: Any) -> None:
+    for i, j in hy.parallel(*out.shape):
+        out[i, j] = x[i - 1, j - 1] if 0 < i <= x.shape[0] and 0 < j <= x.shape[1] else 0
+
+
+def tile(x: Any, out: Any) -> None:
+    for i, j in hy.parallel(*out.shape):
+        out[i, j] = x[i % x.shape[0], j % x.shape[1]]
 
 
 def reverse(x: Any, out: Any) -> None:
@@ -195,3 +341,7 @@ def scatter(x: Any, keys: Any, out: Any) -> None:
 
 def countdown(flag: Any) -> None:
     flag[0] = (flag[0] - 1) & 3
+
+
+def tick(flag: Any) -> None:
+    flag[0] = (flag[0] - 1) & 15

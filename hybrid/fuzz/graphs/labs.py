@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,10 @@ from typing import Any
 import numpy as np
 
 import hybrid as hy
+from hybrid.devices.select import select
 from hybrid.fuzz.graphs.arithmetic import Unspecified
 from hybrid.fuzz.graphs.model import Block, Elements, Interpreter, Parameter, Sequential, Sparse
+from hybrid.optimizer import ways
 
 MARGIN = 16
 """An inexact value may be this many times further out than rounding moved it in the model."""
@@ -22,11 +25,18 @@ Scenario = Callable[[Any], Iterator[None]]
 
 
 def numbers(shape: Sequence[int], dtype: Any, seed: int) -> Any:
-    """Integers from -3 to 5, the same on any NumPy. One float array in five has sevenths instead."""
+    """Integers from -3 to 5, the same on any NumPy. One float array in five has sevenths instead.
+
+    From seed 1,000, a few elements are NaN or infinite.
+    """
     kind = np.dtype(dtype).kind
     drawn = np.random.RandomState(seed).randint(-3, 6, (2, *shape), np.int64)
     values = drawn[0] + 1j * drawn[1] if kind == "c" else drawn[0]
-    return (values / 7 if kind in "fc" and seed % 5 == 4 else values).astype(dtype)
+    array = (values / 7 if kind in "fc" and seed % 5 == 4 else values).astype(dtype)
+    if seed >= 1000 and kind == "f" and array.size:
+        places = np.random.RandomState(seed).randint(0, array.size, 3, np.int64)
+        array.flat[places] = np.inf, -np.inf, np.nan
+    return array
 
 
 def pattern(shape: tuple[int, int], count: int, seed: int) -> tuple[Any, Any]:
@@ -72,9 +82,32 @@ class Lab:
 class Real(Lab):
     graph, param, temp, broadcast = hy.TaskGraph, hy.Param, staticmethod(hy.temp), staticmethod(np.broadcast_to)
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, way: int | None = None, **options: Any) -> None:
+        """`way` is a seed that chooses how library tasks run, in place of the clock."""
         super().__init__()
-        self.options = options
+        self.way, self.options = way, options
+        self.declined = False
+
+    def _pick(self, names: Sequence[str]) -> str:
+        """A CUTLASS kernel takes seconds to compile for a GPU, so there it seldom has its turn."""
+        number = zlib.crc32(repr((self.way, names)).encode())
+        slow = self.way is not None and self.way % 8 and not select(self.options["device"]).uses_host_memory
+        names = [name for name in names if not (slow and "cutlass" in name)]
+        names += [name for name in names if "epilogue" in name] * 2
+        return names[number % len(names)]
+
+    @contextlib.contextmanager
+    def step(self, title: str) -> Iterator[list[Any]]:
+        """Any step may build, for a Param's new layout."""
+        token = ways.forced.set(None if self.way is None else self._pick)
+        try:
+            with super().step(title) as launches:
+                yield launches
+        finally:
+            ways.forced.reset(token)
+        if "batch" in self.options and self.looks[-1].refusal:  # the model does not know what can be streamed
+            self.declined = True
+            self.looks.pop()
 
     def array(self, name: str, kind: str, shape: Sequence[int], dtype: Any, seed: int) -> Any:
         array = numbers(shape, dtype, seed)
@@ -162,7 +195,9 @@ def expect(scenario: Scenario) -> list[Look]:
     for look, *others in runs:
         for name, slack in look.slack.items():
             if slack.any():
-                moved = max(np.abs(other.arrays[name] - look.arrays[name].astype(complex)).max() for other in others)
+                with np.errstate(all="ignore"):
+                    gaps = [np.abs(other.arrays[name] - look.arrays[name].astype(complex)) for other in others]
+                moved = np.max(gaps, initial=0, where=np.isfinite(gaps))
                 slack[...] = np.where(slack > 0, MARGIN * (slack + moved), 0)
     return [look for look, *_ in runs]
 
@@ -178,6 +213,7 @@ def difference(expected: Sequence[Look], found: Sequence[Look]) -> tuple[str, st
             actual = got.arrays[name]
             with np.errstate(all="ignore"):
                 wrong = (actual != values) & ~(np.abs(actual.astype(complex) - values) < want.slack[name])
+                wrong &= ~(np.isnan(actual) & np.isnan(values))
             if wrong.any():
                 places = [tuple(map(int, place)) for place in np.argwhere(wrong)[:8]]
                 lines = [
@@ -191,5 +227,5 @@ def difference(expected: Sequence[Look], found: Sequence[Look]) -> tuple[str, st
 
 def proceed(lab: Real, run: Iterator[None], steps: int) -> None:
     """Runs a scenario until it has taken this many steps, the building of its plan being the first."""
-    while len(lab.looks) < steps and next(run, "ended") is None:
+    while len(lab.looks) < steps and not lab.declined and next(run, "ended") is None:
         pass

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 import hybrid as hy
-from hybrid.fuzz.graphs.arithmetic import LIBRARY, Unspecified, rounding
+from hybrid.fuzz.graphs.arithmetic import ABSORBING, LIBRARY, Unspecified, rounding
 from hybrid.fuzz.graphs.kernels import ELEMENTWISE, IN_PLACE, UPDATES
 
 
@@ -41,6 +41,9 @@ class Elements:
     def T(self) -> Any:
         return self.change(np.transpose)
 
+    def transpose(self, *axes: int) -> Any:
+        return self.change(lambda at: at.transpose(axes))
+
     def reshape(self, *shape: int) -> Any:
         return self.change(lambda at: at.reshape(shape))
 
@@ -64,6 +67,9 @@ class Parameter:
     @property
     def T(self) -> Parameter:
         return replace(self, changes=(*self.changes, lambda x: x.T))
+
+    def transpose(self, *axes: int) -> Parameter:
+        return replace(self, changes=(*self.changes, lambda x: x.transpose(*axes)))
 
     def reshape(self, *shape: int) -> Parameter:
         return replace(self, changes=(*self.changes, lambda x: x.reshape(*shape)), reshaped=True)
@@ -102,7 +108,8 @@ class Work:
     def sides(self) -> tuple[list[Any], list[Elements]]:
         """Its inputs, numbers included, and its outputs."""
         cut = len(self.args) - (2 if self.name == "split" else self.kind != "branch")
-        inputs = [a.data if isinstance(a, Sparse) else a for a in (*self.args[:cut], *self.keywords.values())]
+        given = (value for key, value in self.keywords.items() if key not in ("window", "stride", "padding"))
+        inputs = [a.data if isinstance(a, Sparse) else a for a in (*self.args[:cut], *given)]
         return [a for a in inputs if not isinstance(a, (str, type(None)))], [
             a for a in self.args[cut:] if a is not None
         ]
@@ -133,6 +140,9 @@ class Sequential:
     def branch(self, name: str, flag: Any, *bodies: Self) -> Self:
         return self._add(Work("branch", None, (flag,), bodies=tuple(tuple(body.tasks) for body in bodies)))
 
+    def pin(self, name: str) -> Self:
+        return self
+
     def _declare(self, rule: str, array: Elements) -> Self:
         self.declared += [(rule, array)] * (array.block.kind == "host")
         return self
@@ -159,8 +169,12 @@ class Masks(dict[tuple[str, Block], Any]):
 
 def _may_be_idle(work: Work, reads: list[Elements], outputs: list[Elements]) -> bool:
     """Reads and writes are inferred, and so leave out those that provably have no effect."""
-    itself = work.name in ("copy", "head", "masked", "relu") and reads[0].same(outputs[0])
-    ignored = work.name == "affine" and work.args[1] == 0 and outputs[0].block.values.dtype.kind in "iu"
+    choices = "copy", "head", "masked", "relu", "rectify", "maximum", "scale", "number"
+    itself = work.name in choices and reads[0].same(outputs[0])
+    integers = outputs and outputs[0].block.values.dtype.kind in "iu"
+    ignored = (work.name in ("affine", "scale") and integers) or work.name == "leading"
+    ignored = (ignored and work.args[1] == 0) or (work.name == "shift" and outputs[0].at.shape[1] == 1)
+    ignored = ignored or (work.name == "clamp" and outputs[0].block.values.dtype.kind == "u")
     alpha = work.args[0] if work.name in ("axpy", "scal") else work.keywords.get("alpha")
     neutral = not isinstance(alpha, Elements) and alpha == int(work.name == "scal")
     return itself or ignored or neutral or not all(x.at.size for x in (*reads, *outputs))
@@ -228,12 +242,17 @@ def _route(block: Block, graphs: Sequence[Masks]) -> Any:
     return held
 
 
+def _absorbs(tasks: Sequence[Work]) -> bool:
+    return any(work.name in ABSORBING or any(map(_absorbs, work.bodies)) for work in tasks)
+
+
 class Interpreter:
     """Stands for a plan. Given `noise`, it moves each inexact result about by the size of its rounding."""
 
     def __init__(self, graphs: Sequence[Sequential], noise: Callable[[int], Any] | None) -> None:
         self.graphs, self.noise = graphs, noise
         self.held = self._bind({})[2]
+        self.absorbs = any(_absorbs(graph.tasks) for graph in graphs)
 
     def _bind(self, given: Mapping[str, Any]) -> tuple[list[list[Work]], list[Masks], dict[Block, Any]]:
         wholes: dict[str, Elements] = {}
@@ -311,7 +330,7 @@ class Interpreter:
                 (flag, most, iterations), count = work.args, 0
                 while _value(flag).item() and (most is None or count < most):
                     self._run(work.bodies[0])
-                    if (count := count + 1) > 16:
+                    if (count := count + 1) > 20:
                         raise Unspecified("the loop may never end")
                 if iterations is not None:
                     iterations.block.values[1, iterations.at] = count
@@ -322,7 +341,8 @@ class Interpreter:
             return
         old = outputs * work.updates
         exact = not any(x.block.slack[1, x.at].any() for x in (*inputs, *old) if isinstance(x, Elements))
-        slack = rounding(work.name, [*map(_value, inputs)], [*map(_value, old)], _value(outputs[0]), exact)
+        values = [*map(_value, inputs)], [*map(_value, old)], _value(outputs[0])
+        slack = rounding(work.name, *values, exact, self.absorbs)
         arrays: list[tuple[Elements, Any]] = []
 
         def argument(x: Any) -> Any:
@@ -348,7 +368,9 @@ class Interpreter:
         for out in outputs:
             value, error = argument(out), slack
             if slack:  # a sum of terms of one sign is far larger than any, and so is its last bit
-                error = slack + float(np.finfo(_value(out).dtype).eps) * np.abs(np.nan_to_num(value))
+                error = slack + float(np.finfo(_value(out).dtype).eps) * np.abs(
+                    np.nan_to_num(value, posinf=0, neginf=0)
+                )
             if slack and self.noise:
                 shake = self.noise(2 * value.size)
                 shake = shake.view(complex) if value.dtype.kind == "c" else shake[::2]

@@ -24,13 +24,16 @@ class Operands:
         self.untidy = dice.pick([0, 0.2, 0.5, 0.8])
         """How often a view is not the whole of a dense buffer."""
         self.parametric = dice.pick([0, 0, 0.15, 0.35])
+        self.poisonous = False
+        """Some arrays hold NaN and infinities."""
 
     def kind(self, ref: Ref) -> str:
         return self.buffers[ref.base].kind if ref.base in self.buffers else "param"
 
     def buffer(self, kind: str, shape: Shape, dtype: str) -> Ref:
         name = f"{'t' if kind == 'temp' else 'd' if kind == 'device' else 'a'}{len(self.buffers)}"
-        self.buffers[name] = Buffer(name, kind, shape, dtype, self.dice.below(1000))
+        seed = self.dice.below(1000) + 1000 * (self.poisonous and self.dice.chance(0.4))
+        self.buffers[name] = Buffer(name, kind, shape, dtype, seed)
         return Ref(name, "", shape, dtype)
 
     def whole(self, name: str) -> Ref:
@@ -43,11 +46,14 @@ class Operands:
         if len(shape) == 2 and dice.chance(0.3):
             outer, suffix = self._layout(shape[::-1]) if dice.chance(0.3) else (shape[::-1], "")
             return outer, f"{suffix}.T"
+        if len(shape) == 4 and dice.chance(0.6):  # channels last
+            return (shape[0], *shape[2:], shape[1]), ".transpose(0, 3, 1, 2)"
         if len(shape) == 1 and dice.chance(0.15):
             return (shape[0], 3), f"[:, {dice.below(3)}]"
         extents, slices = [], []
-        for n in shape:
+        for k, n in enumerate(shape):
             step, before, after = dice.pick([1, 1, 1, 1, 2, 3, -1, -2]), dice.pick([0, 0, 1, 4]), dice.pick([0, 0, 1])
+            step, before = (1, 0) if k + 2 < len(shape) else (step, before)
             end = before + max((n - 1) * abs(step) + 1, 0) * bool(n)
             extents.append(end + after)
             if step < 0 and n:
@@ -82,9 +88,22 @@ class Operands:
         choices = ["[::-1]", "[1:]", "[:-1]", "[::2]"]
         if len(ref.shape) == 2:
             choices += [".T", ".T", "[:, ::-1]", "[:, 1:]", *["[0]", "[:, -1]"] * all(ref.shape)]
-        choices += [".reshape(-1)"] * 2 * (len(ref.shape) == 2 and not ref.suffix and all(ref.shape))
+        if not ref.suffix and all(ref.shape):
+            rows = [n for n in (2, 3, 4, *ref.shape) if math.prod(ref.shape) % n == 0]
+            choices += [".reshape(-1)"] * 2 * (len(ref.shape) > 1) + [f".reshape({n}, -1)" for n in rows]
         changed = replace(ref, suffix=ref.suffix + self.dice.pick(choices))
         return replace(changed, shape=self.positions(changed).shape)
+
+    def halves(self, shape: Shape, dtype: str) -> tuple[Ref, Ref, Ref]:
+        """Two views that fill a new temporary, interleaved or one after the other, and then all of it."""
+        if self.dice.chance(0.5):
+            whole = self.buffer("temp", (*shape[:-1], 2 * shape[-1]), dtype)
+            suffixes = "[..., ::2]", "[..., 1::2]"
+        else:
+            whole = self.buffer("temp", (2 * shape[0], *shape[1:]), dtype)
+            suffixes = f"[:{shape[0]}]", f"[{shape[0]}:]"
+        first, second = (replace(whole, suffix=suffix, shape=shape) for suffix in suffixes)
+        return first, second, whole
 
     def positions(self, ref: Ref) -> Any:
         shape = self.whole(ref.base).shape
@@ -94,7 +113,7 @@ class Operands:
         return a.base == b.base and bool(np.isin(self.positions(a), self.positions(b)).any())
 
     def broadcast(self, shape: Shape, dtype: str) -> Ref:
-        smaller = self.dice.pick([(1,), shape[-1:], (shape[0], 1)[: len(shape)]])
+        smaller = self.dice.pick([(1,), shape[-1:], (shape[0], 1, 1, 1)[: len(shape)]])
         return replace(self.fresh(smaller, dtype, "host"), shape=shape, broadcast=True)
 
     def outside(self, shape: Shape, dtype: str) -> Ref:

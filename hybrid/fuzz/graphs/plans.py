@@ -40,14 +40,14 @@ class _Plan:
         self.graphs: list[Graph] = []
         self.held: list[Ref] = []
         """Views that the device keeps between executions."""
-        count = dice.weighted({1: 5, 2: 3, 3: 1})
+        count = 1 if self.chains.theme == "rows" else dice.weighted({1: 5, 2: 3, 3: 1})
         for k in range(count):
             self.graphs.append(Graph(f"g{k}", tuple(self.chains.sequence(1 + dice.below(9 // count)))))
             self.chains.end_graph()
         for k in range(count - 1):
             if dice.chance(0.5):
                 self._hand_over(k)
-        for _ in range(dice.pick([0, 0, 1, 2, 3, 5])):
+        for _ in range(dice.pick([0, 0, 1, 2, 3, 5]) * (self.chains.theme != "rows")):
             self._declare()
 
     def _arrays(self, graphs: list[Graph]) -> list[Ref]:
@@ -161,6 +161,5 @@ def _outputs(graph: Graph) -> list[Ref]:
 def draw(seed: int) -> Script:
     plan = _Plan(seed)
     steps, operands = plan.steps(), plan.operands
-    return tidied(
-        Script(tuple(operands.buffers.values()), tuple(operands.settings.values()), tuple(plan.graphs), steps)
-    )
+    buffers, settings = tuple(operands.buffers.values()), tuple(operands.settings.values())
+    return tidied(Script(buffers, settings, tuple(plan.graphs), steps, plan.chains.batch))

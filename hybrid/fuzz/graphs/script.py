@@ -75,6 +75,7 @@ class Call:
     args: tuple[Argument, ...]
     keywords: Keywords = ()
     bodies: tuple[tuple[Call, ...], ...] = ()
+    pinned: bool = False
 
     def lines(self, graph: str) -> Iterator[str]:
         names = [f"{self.name}_body{k}" for k in range(len(self.bodies))]
@@ -82,7 +83,8 @@ class Call:
             yield from Graph(name, body).lines()
         method = self.function if self.bodies else "library_task" if "." in self.function else "task"
         args = [*self.args, *names] if self.bodies else [self.function, *self.args]
-        yield f'{graph}.{method}("{self.name}", {_arguments(args, self.keywords)})'
+        pin = f'.pin("{self.name}")' * self.pinned
+        yield f'{graph}.{method}("{self.name}", {_arguments(args, self.keywords)}){pin}'
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,8 @@ class Script:
     settings: tuple[Setting, ...]
     graphs: tuple[Graph, ...]
     steps: tuple[tuple[Action, ...], ...]
+    batch: int = 0
+    """If its rows are likely to be independent, a size at which it is streamed."""
 
     def libraries(self) -> list[str]:
         return sorted({call.function.partition(".")[0] for call in parts(self.graphs, Call) if "." in call.function})
@@ -193,4 +197,5 @@ def tidied(script: Script) -> Script:
         return None if isinstance(part, (Edit, Fetch)) and part.array.base not in used else part
 
     steps = tuple(filter(None, rewritten(script.steps, trimmed)))
-    return Script(tuple(buffer for buffer in script.buffers if buffer.name in used), settings, script.graphs, steps)
+    buffers = tuple(buffer for buffer in script.buffers if buffer.name in used)
+    return replace(script, buffers=buffers, settings=settings, steps=steps)

@@ -85,8 +85,9 @@ def _candidates(script: Script) -> Iterator[Script]:
         for param in run.params:
             yield _swapped(script, run, replace(run, params=tuple(each for each in run.params if each != param)))
     for call in calls:
+        yield _swapped(script, call, replace(call, pinned=False))
         for keyword in () if call.bodies else call.keywords:
-            if keyword[0] != "eps":
+            if keyword[0] not in ("eps", "window", "stride", "padding"):
                 yield _swapped(script, call, replace(call, keywords=tuple(k for k in call.keywords if k != keyword)))
     for ref in dict.fromkeys(parts([script.settings, script.graphs, steps], Ref)):
         if ref.shape and (ref.suffix or ref.broadcast or ref.base.startswith("p")):
@@ -97,7 +98,8 @@ def _candidates(script: Script) -> Iterator[Script]:
     for buffer in script.buffers:
         yield _hosted(script, {buffer.name})
     refs, functions = list(parts(script, Ref)), "".join(call.function for call in calls)
-    if all(ref.suffix in ("", ".T") for ref in refs) and not list(parts(script, Matrix)) and "rfft" not in functions:
+    tied = list(parts(script, Matrix)) or "rfft" in functions or "2d" in functions
+    if all(ref.suffix in ("", ".T") for ref in refs) and not tied:
         for extent in sorted({extent for ref in refs for extent in ref.shape}, reverse=True):
             for less in (n for n in (1, 2, extent // 2) if 0 < n < extent):
                 yield rewritten(script, functools.partial(_resized, extent, less))

@@ -73,6 +73,7 @@ def fuse(steps: Sequence[Step], dead: Mapping[Call, set[Storage]], known: Joins)
     group: _Group | None = None
     for step in steps:
         runs.append(([step], [], []))
+        group = group if step._calls else None
         for call in step._calls:
             earlier, group = group, None
             if isinstance(call, KernelCall) and not step._implicit:

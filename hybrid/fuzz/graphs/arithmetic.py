@@ -34,7 +34,7 @@ def _layer_norm(x: Any, out: Any, eps: float) -> Any:
 
 def _windows(x: Any, size: Sequence[int], padding: int, fill: float) -> Any:
     padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)], constant_values=fill)
-    return np.lib.stride_tricks.sliding_window_view(padded, tuple(size), (2, 3))  # type: ignore[call-overload]
+    return np.lib.stride_tricks.sliding_window_view(padded, tuple(size), (2, 3))
 
 
 def _conv2d(x: Any, w: Any, out: Any, padding: int, bias: Any = None, activation: str | None = None) -> Any:

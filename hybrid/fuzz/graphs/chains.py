@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,9 @@ _MOST_ELEMENTS = 4200
 _WIDER = {"float32": "complex64", "float64": "complex128"}
 _LIKED = {"layers": ("gemm", "gemv", "matmul", "conv2d"), "images": ("2d",), "spectra": ("fft",)}
 """The library tasks that these themes prefer."""
+_THEMES = {"": 20, "layers": 7, "images": 3, "spectra": 2, "rows": 2, "loops": 4, "moves": 3, "large": 2}
+_LARGE = (33, 128), (260, 12), (2, 1100), (1, 2500), (4100,), (40, 70), (600, 4)
+"""Enough for several blocks, and for each size of team."""
 _NARROWER = {value: key for key, value in _WIDER.items()}
 
 
@@ -43,9 +46,11 @@ class Chains:
         """How often a result takes the place of an earlier one."""
         self.pins = dice.pick([0, 0, 0, 0.15])
         self.mixes = functools.partial(dice.chance, dice.pick([0, 0, 0.25]))
-        self.theme = dice.weighted({"": 22, "layers": 7, "images": 2, "spectra": 2, "rows": 3, "loops": 4})
+        self.theme = dice.weighted(_THEMES)
         self.batch = 0
         self._follow_theme()
+        self._apt = False
+        """The next tasks are to suit the optimiser: no pin, no change of dtype, and a temporary for each result."""
         self._spare: list[Ref] = []
         self._wholes: dict[Ref, Ref] = {}
         """By the half of each that is still to be written."""
@@ -71,6 +76,10 @@ class Chains:
         elif self.theme == "loops":
             self.libraries, self.dtype = 0, dice.pick(["int32", "int32", "uint8", "int64", "float32"])
             self.shape = self._extent(), dice.pick([1, 2, 4, 5, 8])
+        elif self.theme == "moves":
+            self.shape = (1 + self._extent(), 1 + self._extent())[: dice.pick([1, 2, 2])]
+        elif self.theme == "large":
+            self.shape = dice.pick(_LARGE)
         calm = self.theme == "spectra" or (self.libraries and not self.theme) or self.dtype not in INEXACT
         operands.poisonous = not calm and dice.chance(0.45 if self.theme in _LIKED else 0.15)
 
@@ -122,6 +131,8 @@ class Chains:
             if not (updates and operands.kind(other) == "temp"):
                 if ref := operands.window(operands.whole(other.base), shape):
                     return ref
+        if self._apt and not updates:
+            return operands.fresh(shape, dtype, "temp") if dice.chance(0.3) else operands.buffer("temp", shape, dtype)
         if spare := [ref for ref in self._spare if (ref.shape, ref.dtype) == (shape, dtype) and not updates]:
             self._spare.remove(spare[0])
             return spare[0]
@@ -141,7 +152,8 @@ class Chains:
 
     def _beside(self, function: str, dtype: str) -> str:
         """The dtype of another of a task's arrays."""
-        return self.dice.pick(INEXACT) if dtype in INEXACT and "." not in function and self.mixes() else dtype
+        mixes = dtype in INEXACT and "." not in function and not self._apt and self.mixes()
+        return self.dice.pick(INEXACT) if mixes else dtype
 
     def _result_dtype(self, function: str, dtype: str) -> str:
         if function in ("real", "cufft.irfft"):
@@ -154,7 +166,7 @@ class Chains:
 
     def _keywords(self, form: Form, shape: Shape, dtype: str) -> dict[str, Argument]:
         dice, function, keywords = self.dice, form.function, dict[str, Argument]()
-        odds = 0.12 if self.theme == "layers" else 0.35
+        odds = 0.1 if self._apt else 0.3
         if function.endswith(("gemm", "gemv", "spmv", "spmm")):
             keywords |= {key: self.operands.scalar(dtype) for key in ("alpha", "beta") if dice.chance(odds)}
         elif function.endswith(("matmul", "conv2d")):
@@ -168,8 +180,8 @@ class Chains:
             keywords["eps"] = "1.0"
         return keywords
 
-    def _form(self, x: Ref, tail: bool) -> Form:
-        library = not tail and self.dice.chance(self.libraries)
+    def _form(self, x: Ref, among: Mapping[str, int] | None) -> Form:
+        library = not among and self.dice.chance(self.libraries)
         for table in (forms.LIBRARIES, forms.KERNELS)[not library :]:
             suited = [f for f in table if x.dtype in f.dtypes and f.rank in (0, len(x.shape))]
             suited = [f for f in suited if f.empty or all(x.shape)]
@@ -177,14 +189,16 @@ class Chains:
                 suited = [f for f in suited if f.function in forms.BY_ROWS]
             elif self.theme in _LIKED and table is forms.LIBRARIES and self.dice.chance(0.85):
                 suited = [f for f in suited if f.function.endswith(_LIKED[self.theme])]
+            if weights := {f: among[f.function] for f in suited if among and f.function in among}:
+                return self.dice.weighted(weights)
             if suited:
-                return self.dice.weighted({f: forms.TAILS.get(f.function, 0) if tail else f.weight for f in suited})
+                return self.dice.weighted({f: f.weight for f in suited})
         raise AssertionError
 
-    def task(self, tail: bool = False) -> Call:
-        """One in a `tail` carries on from the last result, an element at a time."""
-        dice, operands, x = self.dice, self.operands, self.live[-1] if tail else self._source()
-        form, longest = self._form(x, tail), max(*x.shape, math.prod(x.shape[:-1]), 1)
+    def task(self, among: Mapping[str, int] | None = None, x: Ref | None = None) -> Call:
+        """One from `among` carries on from the last result, unless it is given another."""
+        dice, operands, x = self.dice, self.operands, x or (self.live[-1] if among else self._source())
+        form, longest = self._form(x, among), max(*x.shape, math.prod(x.shape[:-1]), 1)
         k = dice.pick([*self.shape[self.theme == "rows" :], self._extent()])
         k = max(min(k, _MOST_ELEMENTS // longest, 8 if len(x.shape) == 4 else k), int(not form.empty))
         extents = {"m": x.shape[:1], "n": x.shape[-1:], "c": x.shape[1:2], "k": (k,), "1": (1,), "3": (3,)}
@@ -221,14 +235,20 @@ class Chains:
         return self._call(function, *args, **keywords)
 
     def _tasks(self) -> list[Call]:
-        calls = [self.task()]
-        if calls[0].function.endswith(_LIKED["layers"]) and self.dice.chance(0.85):
-            calls += [self.task(tail=True) for _ in range(1 + self.dice.below(3))]
+        """One, or a few that the optimiser may well make one of."""
+        dice = self.dice
+        self._apt = self.theme in ("layers", "images", "moves") and dice.chance(0.7)
+        if self._apt and self.theme == "moves":
+            calls = [self.task(forms.TAILS, self._source()), self.task(forms.MOVES)]
+        elif (calls := [self.task()])[0].function.endswith(_LIKED["layers"]):
+            stages = forms.EPILOGUE if self._apt else [(forms.TAILS, 0.6)] * 3
+            calls += [self.task(among) for among, odds in stages if dice.chance(odds)]
+        self._apt = False
         return calls
 
     def _call(self, function: str, *args: Argument, **keywords: Argument) -> Call:
         name = f"{function.rpartition('.')[2]}{next(self._names)}"
-        return Call(name, function, args, tuple(keywords.items()), pinned=self.dice.chance(self.pins))
+        return Call(name, function, args, tuple(keywords.items()), pinned=not self._apt and self.dice.chance(self.pins))
 
     def _carry(self, body: Sequence[Call], before: Sequence[Ref]) -> list[Call]:
         """A task that leaves the body's last result where its next pass, or what follows it, reads."""
@@ -278,7 +298,7 @@ class Chains:
         before = list(self.live)
         if self.theme == "rows":  # some work on a row, which runs before the chunks
             self._input(self.shape[1:], self.dtype)
-            calls += [self.task(tail=True) for _ in range(self.dice.below(3))]
+            calls += [self.task(forms.TAILS) for _ in range(self.dice.below(3))]
             self.live.append(self.operands.fresh(self.shape, self.dtype, "host"))
         odds = {"rows": 0, "loops": 0.35}.get(self.theme, 0.07) * (depth < 2)
         while length > 0:

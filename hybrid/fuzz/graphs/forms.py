@@ -121,6 +121,12 @@ LIBRARIES = (
 TAILS = {"add": 5, "accumulate": 2, "add_row": 6, "bump": 3, "add_channels": 9, "scale": 3, "copy": 1, "clamp": 2}
 TAILS |= {"scale_rows": 1, "masked": 1, "add_first": 1, **dict.fromkeys(sorted(ACTIVATIONS), 1), "relu": 3}
 """What may follow a library task as its epilogue, or nearly, and how often."""
+_ADDENDS = {"add": 2, "add_row": 3, "bump": 1, "add_channels": 6}
+_FUNCTIONS = {**dict.fromkeys(sorted(ACTIVATIONS), 1), "relu": 3, "maximum": 2, "gelu": 2, "clamp": 1}
+EPILOGUE = ({"scale": 1}, 0.15), (_ADDENDS, 0.7), (_ADDENDS, 0.2), (_FUNCTIONS, 0.8), ({"copy": 1}, 0.1)
+"""The stages of one that a library is likely to take, and the odds of each."""
+MOVES = {"pad": 3, "tile": 2, "reverse": 2, "gather": 3, "shift": 2, "transpose": 1, "outer": 1, "stencil": 1}
+"""They read an element in another iteration than its own."""
 BY_ROWS = {*TAILS, "multiply", "affine", "split", "number", "centre", "normalize", "softmax", "row_prefix"}
 BY_ROWS |= {"mirror_rows", "shift", "cublas.gemm", "cublaslt.matmul"}
 """Their rows are independent, and as many in the output as in the input."""

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import hybrid as hy
+from hybrid.devices.commands import Concurrent
 from hybrid.devices.select import select
 from hybrid.fuzz.graphs.arithmetic import Unspecified
 from hybrid.fuzz.graphs.model import Block, Elements, Interpreter, Parameter, Sequential, Sparse
-from hybrid.optimizer import ways
+from hybrid.optimizer import gaps, ways
 
 MARGIN = 16
 """An inexact value may be this many times further out than rounding moved it in the model."""
@@ -98,13 +101,13 @@ class Real(Lab):
 
     @contextlib.contextmanager
     def step(self, title: str) -> Iterator[list[Any]]:
-        """Any step may build, for a Param's new layout."""
-        token = ways.forced.set(None if self.way is None else self._pick)
-        try:
-            with super().step(title) as launches:
-                yield launches
-        finally:
-            ways.forced.reset(token)
+        """Any step may build, for a Param's new layout. Calls that may run side by side take a random order."""
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(ways.forced.reset, ways.forced.set(None if self.way is None else self._pick))
+            hooks.enter_context(mock.patch.object(Concurrent, "_shuffle", random.Random(len(self.looks))))
+            if self.way and self.way % 2:  # or else no array here is large enough for a kernel to run backwards
+                hooks.enter_context(mock.patch.object(gaps, "FEWEST_CACHED_BYTES", 1024))
+            yield hooks.enter_context(super().step(title))
         if "batch" in self.options and self.looks[-1].refusal:  # the model does not know what can be streamed
             self.declined = True
             self.looks.pop()
@@ -196,8 +199,8 @@ def expect(scenario: Scenario) -> list[Look]:
         for name, slack in look.slack.items():
             if slack.any():
                 with np.errstate(all="ignore"):
-                    gaps = [np.abs(other.arrays[name] - look.arrays[name].astype(complex)) for other in others]
-                moved = np.max(gaps, initial=0, where=np.isfinite(gaps))
+                    moves = [np.abs(other.arrays[name] - look.arrays[name].astype(complex)) for other in others]
+                moved = np.max(moves, initial=0, where=np.isfinite(moves))
                 slack[...] = np.where(slack > 0, MARGIN * (slack + moved), 0)
     return [look for look, *_ in runs]
 

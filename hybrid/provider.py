@@ -17,6 +17,7 @@ from hybrid.devices.cuda.libraries import Library, find_headers, load_library
 from hybrid.devices.cuda.nvrtc import compile_cuda
 from hybrid.errors import ProviderError
 from hybrid.foreign import as_view, is_array
+from hybrid.grid import Grid
 from hybrid.scalar import ScalarFunction
 from hybrid.view import View, overlaps, same_view
 
@@ -59,6 +60,8 @@ class Argument:
     access: Access = Access.READ
     constant: bool = False
     """A NumPy array that the provider made and never changes. A plan copies it to the device once, as it is built."""
+    typical: int | None = None
+    """For integers, such as lengths: a value that every element may safely have while the operation is timed."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "array", as_view(self.array))
@@ -111,6 +114,8 @@ class Kernel:
     """What `explain()` says of it."""
     function: Callable[..., object]
     args: tuple[Any, ...]
+    grid: Grid | None = None
+    """For a context kernel."""
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,8 @@ def _with_cublaslt(product: Product, epilogue: Epilogue) -> Operation:
         raise Unfit(f"cuBLASLt's GELU is good to three digits, which is too few for {out.dtype}")
     own = [view for view in (product.bias, product.residual) if view is not None and out.dtype != product.out.dtype]
     epilogues.require_exact("cuBLASLt", (*own, *epilogue.addends), out.dtype)
-    return as_matmul(replace(_with_addends("cuBLASLt", product, epilogue), activation=activation))
+    fused = as_matmul(replace(_with_addends("cuBLASLt", product, epilogue), activation=activation))
+    return replace(fused, options={**fused.options, "must_keep_nan": True})
 
 
 def _with_cutlass(product: Product, epilogue: Epilogue) -> Operation:

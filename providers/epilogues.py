@@ -7,9 +7,6 @@ from collections.abc import Callable, Container, Iterable
 from hybrid.provider import Epilogue, Kernel, Operation, View, overlaps
 from hybrid.providers.bindings import BF16, F16, F32, F64, DType
 
-RELU_KEEPS_NAN = {"cuBLASLt": True, "cuDNN": True}
-"""NVIDIA promises neither, so a test on the GPU tries each algorithm that a plan may choose."""
-
 _HOLDS = {F64: (F64, F32, F16, BF16), F32: (F32, F16, BF16)}
 
 
@@ -27,8 +24,6 @@ def attempt(fuse: Callable[[], Operation]) -> Operation | str:
 def activation_for(library: str, epilogue: Epilogue, known: Container[str | None]) -> str | None:
     if epilogue.function is not None and epilogue.activation not in known:
         raise Unfit(f"{library} has no epilogue for {epilogue.activation or 'this function'}")
-    if epilogue.activation == "relu" and not RELU_KEEPS_NAN[library]:
-        raise Unfit(f"{library}'s relu would turn NaN into zero")
     return epilogue.activation
 
 

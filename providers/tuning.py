@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import hybrid as hy
@@ -51,6 +51,17 @@ def fastest(
     return candidates[winner]
 
 
+@contextlib.contextmanager
+def scratch_for(session: Session, views: Mapping[str, View]) -> Iterator[dict[str, int]]:
+    """The addresses of random data laid out like `views`. The same view, given twice, has one."""
+    with contextlib.ExitStack() as stack:
+        scratch: dict[str, int] = {}
+        for name, view in views.items():
+            twin = next((other for other in scratch if same_view(view, views[other])), None)
+            scratch[name] = stack.enter_context(session.scratch(view)) if twin is None else scratch[twin]
+        yield scratch
+
+
 def _time(
     session: Session,
     candidates: Mapping[str, _C],
@@ -59,13 +70,8 @@ def _time(
     workspace_bytes: int | Callable[[_C], int],
 ) -> dict[str, float]:
     times = {}
-    with contextlib.ExitStack() as stack:
-        scratch: dict[str, int] = {}
-        for name, view in views.items():
-            twin = next((other for other in scratch if same_view(view, views[other])), None)
-            scratch[name] = stack.enter_context(session.scratch(view)) if twin is None else scratch[twin]
-        most = max(map(workspace_bytes, candidates.values())) if callable(workspace_bytes) else workspace_bytes
-        workspace = stack.enter_context(session.scratch(most))
+    most = max(map(workspace_bytes, candidates.values())) if callable(workspace_bytes) else workspace_bytes
+    with scratch_for(session, views) as scratch, session.scratch(most) as workspace:
         for name, candidate in candidates.items():
             try:
                 times[name] = session.time(functools.partial(run, candidate, scratch, workspace))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,20 +40,6 @@ def in_loops(q: Any, k: Any, v: Any, out: Any) -> None:
             out[b, h, i, d] = value / total
 
 
-def along_rows(ctx: hy.KernelContext, fragment: Any, combine: Callable[[Any, Any], Any], board: Any) -> Any:
-    """Each element becomes its whole row's, combined. Which lane holds which is hidden, so they meet on `board`."""
-    place = ctx.lane // 2, ctx.lane % 2 * 4
-    ctx.mma_store(fragment, board, 0, 0)
-    ctx.warp_barrier()
-    a, b, c, d = ctx.load_vector(board, place, 4)
-    half = combine(combine(a, b), combine(c, d))
-    ctx.store_vector(board, place, (combine(half, ctx.shuffle_xor(half, 1)),) * 4)
-    ctx.warp_barrier()
-    result = ctx.mma_load_c(board, 0, 0)
-    ctx.warp_barrier()
-    return result
-
-
 def load_queries(ctx: hy.KernelContext, q: Any, top: int, parts: int) -> tuple[Any, ...]:
     fragments: tuple[Any, ...] = ()
     for part in tuple(range(parts)):
@@ -72,11 +57,9 @@ def flash(ctx: hy.KernelContext, q: Any, k: Any, v: Any, out: Any) -> None:
 
     The tokens are a multiple of TILE, and the head size of 16.
     """
-    size, warps = q.shape[3], THREADS // 32
+    size = q.shape[3]
     keys = ctx.shared((2, TILE, size), k.dtype, swizzle=True)
     values = ctx.shared((2, TILE, size), v.dtype, swizzle=True)
-    weights = ctx.shared((warps, 16, TILE), v.dtype, swizzle=True)[ctx.warp]
-    board = ctx.shared((warps, 16, 8), np.float32)[ctx.warp]
     b, h, last = ctx.group_idy, ctx.group_idx, ctx.groups[2] - 1 - ctx.group_idz  # the longest start first
     top, scale = last * TILE + 16 * ctx.warp, math.log2(math.e) / math.sqrt(size)
 
@@ -91,10 +74,7 @@ def flash(ctx: hy.KernelContext, q: Any, k: Any, v: Any, out: Any) -> None:
     queries = load_queries(ctx, q[b, h], top, size // 16)
     sums, scores = ctx.mma_fragment(0, np.float32, size // 8), ctx.mma_fragment(0, np.float32, TILE // 8)
     peak, total = ctx.mma_fragment(-np.inf, np.float32), ctx.mma_fragment(0, np.float32)
-    for col in range(4):
-        board[ctx.lane // 2, ctx.lane % 2 * 4 + col] = ctx.lane % 2 * 4 + col - ctx.lane // 2
-    ctx.warp_barrier()
-    ahead = ctx.mma_load_c(board, 0, 0)  # each element's column, less its row
+    ahead = ctx.mma_map(lambda row, column: column - row, *ctx.mma_indices())
     for step in range(last + 1):
         ctx.async_wait()
         ctx.barrier()
@@ -112,21 +92,20 @@ def flash(ctx: hy.KernelContext, q: Any, k: Any, v: Any, out: Any) -> None:
         before = peak
         for j in range(TILE // 8):
             peak = ctx.mma_map(np.fmax, peak, scores[j])
-        peak = along_rows(ctx, peak, np.fmax, board)
+        peak = ctx.mma_reduce_rows(np.fmax, peak)
         shrink = ctx.mma_map(lambda old, new: np.exp2((old - new) * scale), before, peak)
         total = ctx.mma_map(np.multiply, total, shrink)
         for j in range(size // 8):
             sums[j] = ctx.mma_map(np.multiply, sums[j], shrink)
         for j in range(TILE // 8):
-            weight = ctx.mma_map(lambda score, most: np.exp2(score * scale - most * scale), scores[j], peak)
-            total = ctx.mma_map(np.add, total, weight)
-            ctx.mma_store(weight, weights, 0, 8 * j)
-        ctx.warp_barrier()
-        for part in ctx.unroll(range(0, TILE, 16)):
-            share, value = ctx.mma_load_a(weights, 0, part), ctx.mma_load_b(values[step % 2], part, 0, count=size // 8)
+            scores[j] = ctx.mma_map(lambda score, most: np.exp2(score * scale - most * scale), scores[j], peak)
+            total = ctx.mma_map(np.add, total, scores[j])
+        for part in ctx.unroll(range(TILE // 16)):
+            share = ctx.mma_as_a(scores[2 * part], scores[2 * part + 1], v.dtype)
+            value = ctx.mma_load_b(values[step % 2], 16 * part, 0, count=size // 8)
             for j in range(size // 8):
                 sums[j] = ctx.mma(share, value[j], sums[j])
-    inverse = ctx.mma_map(lambda whole: 1 / whole, along_rows(ctx, total, np.add, board))
+    inverse = ctx.mma_map(lambda whole: 1 / whole, ctx.mma_reduce_rows(np.add, total))
     for j in range(size // 8):
         ctx.mma_store(ctx.mma_map(np.multiply, sums[j], inverse), out[b, h], top, 8 * j)
 

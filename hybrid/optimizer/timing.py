@@ -13,14 +13,14 @@ from hybrid.determinism import Untimed
 from hybrid.devices.base import Action
 from hybrid.devices.commands import Address, Cell, Command, present
 from hybrid.devices.queue import Queue
-from hybrid.errors import FatalError, HybridError, OutOfMemory, blame
+from hybrid.errors import CompileError, FatalError, HybridError, OutOfMemory, blame
 from hybrid.jit.program import Program
 from hybrid.jit.types import is_integer
 from hybrid.optimizer.regions import Regions
 from hybrid.options import Options
 from hybrid.planning.steps import Call, LibraryCall, Step, by_value
-from hybrid.provider import Access, Context, Session
-from hybrid.view import Storage, View, format_bytes
+from hybrid.provider import Access, Argument, Context, Session
+from hybrid.view import View, byte_range, format_bytes, overlaps
 
 Calls = list[tuple[Step, Call]]
 Compiled = tuple[Mapping[Call, Program], Mapping[Call, bytes]]
@@ -41,21 +41,31 @@ class Trials:
         """The seconds that each way takes, or why it does not run. `written` is the library task as it stands."""
         assert written._operation
         inputs = [argument for argument in written._operation.arguments.values() if argument.access is not Access.WRITE]
-        if any(is_integer(a.array.dtype) and a.array.dtype.itemsize > 1 and not a.constant for a in inputs):
+        unknown = (argument.array.dtype for argument in inputs if not argument.constant and argument.typical is None)
+        if any(is_integer(dtype) and dtype.itemsize > 1 for dtype in unknown):
             return dict.fromkeys(ways, self._untried("its integers may be indices, so it cannot run on random data"))
-        constants = {argument.array._storage for argument in inputs if argument.constant}
         results: dict[str, float | str] = {}
         made: dict[str, Calls] = {}
         for name, steps in ways.items():
             with self._noting(results, name):
                 made[name] = [(step, call) for step in steps() for call in step._calls]
-        compiled = self.compile([each for calls in made.values() for each in calls])
+        compiled = self._compiled(made, results)
         self.queue.finish()
         with self.queue.device.exclusive():
-            for name, calls in made.items():
+            for name in compiled:
                 with self._noting(results, name), contextlib.ExitStack() as stack:
-                    results[name] = self._time(calls, compiled, constants, stack)
+                    results[name] = self._time(made[name], compiled[name], inputs, stack)
         return {name: results[name] for name in ways}
+
+    def _compiled(self, made: Mapping[str, Calls], results: dict[str, float | str]) -> dict[str, Compiled]:
+        """All at once, unless the card cannot run one of them."""
+        with contextlib.suppress(CompileError):
+            return dict.fromkeys(made, self.compile([each for calls in made.values() for each in calls]))
+        compiled = {}
+        for name, calls in made.items():
+            with self._noting(results, name):
+                compiled[name] = self.compile(calls)
+        return compiled
 
     def _untried(self, why: str) -> float | str:
         """A deterministic plan asks only whether a way runs, and its choice must not hang on free memory."""
@@ -71,9 +81,13 @@ class Trials:
             why = str(error).partition("\n")[0]
             results[name] = self._untried(why) if isinstance(error, OutOfMemory) else why
 
-    def _time(self, calls: Calls, compiled: Compiled, constants: set[Storage], stack: contextlib.ExitStack) -> float:
+    def _time(self, calls: Calls, compiled: Compiled, inputs: Sequence[Argument], stack: contextlib.ExitStack) -> float:
+        constants = {argument.array._storage for argument in inputs if argument.constant}
         (programs, binaries), views = compiled, [use.view for _, call in calls for use in call.uses]
         address = self._scratch([view for view in views if view._storage not in constants], stack)
+        for argument in inputs:
+            if argument.typical is not None and any(overlaps(argument.array, view) for view in views):
+                self._fill(argument.array, address(argument.array), argument.typical)
         commands: list[Command] = []
         for step, call in calls:
             at = [use.view._offset if use.view._storage in constants else address(use.view) for use in call.uses]
@@ -91,6 +105,13 @@ class Trials:
                 command()
 
         return self.session.time(enqueue) if commands else 0.0
+
+    def _fill(self, view: View, address: Address, value: int) -> None:
+        """The gaps between its elements too, which are scratch as well."""
+        low, high = byte_range(view)
+        values = np.full((high - low) // view.dtype.itemsize, min(value, np.iinfo(view.dtype).max), view.dtype)
+        if isinstance(address, int):
+            self.queue.device.copy(address + low - view._offset, values.ctypes.data, values.nbytes)
 
     def _library(self, call: LibraryCall, addresses: Sequence[Address], stack: contextlib.ExitStack) -> Action:
         named = {use.name: present(address) for use, address in zip(call.uses, addresses, strict=True)}

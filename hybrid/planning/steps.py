@@ -182,7 +182,8 @@ def library_step(
         calls: list[Call] = []
         for part in parts:
             if isinstance(part, Kernel):
-                calls.append(kernel_call(part.purpose, KernelTask.of(task, part.function, part.args), checked))
+                kernel = KernelTask.of(task, part.function, part.args, grid=part.grid)
+                calls.append(kernel_call(part.purpose, kernel, checked))
             elif not part.empty:
                 calls += _library_calls(replace(part, loop_safe=part.loop_safe and operation.loop_safe))
         given = {argument.array._storage for argument in arguments.values()}

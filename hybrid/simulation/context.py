@@ -265,6 +265,18 @@ class KernelContext:
         """The accumulator of `function` applied to their corresponding elements."""
         return self._together("mma_map", matrices.apply, function, *accumulators)
 
+    def mma_indices(self) -> tuple[Fragment, Fragment]:
+        """Two int32 accumulators: each element's row, and each element's column."""
+        return self._together("mma_indices", matrices.indices)
+
+    def mma_reduce_rows(self, function: Callable[[Any, Any], Any], accumulator: Fragment) -> Fragment:
+        """Each element becomes its whole row, combined in pairs by a `function` that takes them in either order."""
+        return self._together("mma_reduce_rows", matrices.reduce_rows, function, accumulator)
+
+    def mma_as_a(self, left: Fragment, right: Fragment, dtype: DTypeLike) -> Fragment:
+        """Two accumulators side by side, as a 16 x 16 operand of float16 or bfloat16."""
+        return self._together("mma_as_a", matrices.as_a, left, right, numbers.dtype_of(dtype))
+
     def mma_store(
         self, accumulator: Fragment, out: NDArray[Any], row: Integer, col: Integer, *, masked: bool = False
     ) -> None:

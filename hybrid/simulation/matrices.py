@@ -121,5 +121,24 @@ def apply(function: Callable[..., Any], *accumulators: Fragment) -> Fragment:
     return Fragment("c", matrix, numbers.is_weak(results[0]))
 
 
+def indices() -> tuple[Fragment, Fragment]:
+    rows, columns = np.indices((M, N), INT32)
+    return Fragment("c", rows), Fragment("c", columns)
+
+
+def reduce_rows(function: Callable[[Any, Any], Any], accumulator: Fragment) -> Fragment:
+    values, dtype = _checked(accumulator, "c").elements(), accumulator.matrix.dtype
+    while len(values) > M:
+        values = [numbers.convert(result, dtype) for result in map(function, values[::2], values[1::2])]
+    return Fragment("c", np.array(values, dtype).repeat(N).reshape(M, N))
+
+
+def as_a(left: Fragment, right: Fragment, dtype: np.dtype[Any]) -> Fragment:
+    if dtype not in numbers.HALVES:
+        raise CompileError(f"mma_as_a makes float16 or bfloat16, not {dtype}. Use mma_store and mma_load_a")
+    halves = [[numbers.convert(each, dtype) for each in _checked(half, "c").elements()] for half in (left, right)]
+    return Fragment("a", np.hstack([np.array(half, dtype).reshape(M, N) for half in halves]))
+
+
 def store(accumulator: Fragment, out: NDArray[Any], row: int, col: int, masked: bool) -> None:
     _window(out, row, col, (M, N), masked).store(_checked(accumulator, "c").elements())

@@ -229,6 +229,38 @@ def _map(t: Translator, ctx: Context, function: Value, *accumulators: Value) -> 
     return Fragment("c", dtype, tuple(Scalar(t.builder.let("mapped", typing.convert(r, dtype))) for r in results))
 
 
+def _indices(t: Translator, ctx: Context) -> tuple[Fragment, Fragment]:
+    _require_whole_warps(ctx)
+    top, left = ops.divide(ctx.lane, 4), ops.multiply(ops.modulo(ctx.lane, 4), 2)
+
+    def of(start: ir.Expr, *steps: int) -> Fragment:
+        return Fragment("c", I32, tuple(Scalar(t.builder.let("at", ops.cast(ops.add(start, k), I32))) for k in steps))
+
+    return of(top, 0, 0, 8, 8), of(left, 0, 1, 0, 1)
+
+
+def _reduce_rows(t: Translator, ctx: Context, function: Value, accumulator: Value) -> Fragment:
+    fragment = _of_role(accumulator, "c")
+
+    def combined(a: Scalar, b: Scalar) -> Scalar:
+        result = scalar(t.call(function, [a, b]), "the function's result")
+        return Scalar(t.builder.let("row", typing.assign(result, fragment.dtype)))
+
+    rows = [combined(*fragment.registers[k : k + 2]) for k in (0, 2)]
+    for distance in (1, 2):
+        rows = [combined(row, warps.shuffle("xor", t, ctx, row, integer(distance))) for row in rows]
+    return Fragment("c", fragment.dtype, (rows[0], rows[0], rows[1], rows[1]))
+
+
+def _as_a(t: Translator, ctx: Context, left: Value, right: Value, dtype: Value) -> Fragment:
+    """With 16-bit elements, a lane holds the same ones of an operand as of its two halves."""
+    wanted = numbers.dtype_of(dtype)
+    if wanted not in (F16, BF16):
+        raise CompileError(f"mma_as_a makes float16 or bfloat16, not {wanted}. Use mma_store and mma_load_a")
+    elements = [typing.assign(each, wanted) for half in (left, right) for each in _of_role(half, "c").registers]
+    return Fragment("a", wanted, tuple(Scalar(warps.pack(t, elements[k : k + 2])) for k in range(0, 8, 2)))
+
+
 def _loader(role: str) -> Callable[..., Value]:
     return lambda t, ctx, tile, row, col, *, count=None, masked=None: _load_operand(
         role, t, ctx, tile, row, col, count, masked
@@ -242,5 +274,8 @@ METHODS: dict[str, Callable[..., Value]] = {
     "mma_load_c": _load_c,
     "mma": _mma,
     "mma_map": _map,
+    "mma_indices": _indices,
+    "mma_reduce_rows": _reduce_rows,
+    "mma_as_a": _as_a,
     "mma_store": _store,
 }

@@ -45,7 +45,7 @@ def _typed(value: Value) -> Scalar:
     return found
 
 
-def _shuffle(how: str, t: Translator, ctx: Context, value: Value, n: Value) -> Scalar:
+def shuffle(how: str, t: Translator, ctx: Context, value: Value, n: Value) -> Scalar:
     given, step = _typed(value), t.builder.let("lane", typing.as_index(scalar(n, "a lane"), "a lane"))
     # An integer that fits one word takes one instruction.
     known = ir.bounds(given.expr) if is_integer(given.dtype) else None
@@ -157,8 +157,8 @@ def _warp_barrier(t: Translator, ctx: Context) -> None:
 
 
 METHODS: dict[str, Callable[..., Value]] = {
-    "shuffle": lambda t, ctx, value, lane: _shuffle("index", t, ctx, value, lane),
-    **{f"shuffle_{how}": functools.partial(_shuffle, how) for how in ("up", "down", "xor")},
+    "shuffle": lambda t, ctx, value, lane: shuffle("index", t, ctx, value, lane),
+    **{f"shuffle_{how}": functools.partial(shuffle, how) for how in ("up", "down", "xor")},
     "warp_sum": functools.partial(_reduce, "plus"),
     "warp_min": functools.partial(_reduce, "least"),
     "warp_max": functools.partial(_reduce, "greatest"),

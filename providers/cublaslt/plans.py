@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -37,7 +38,8 @@ class CublasLtContext(Context):
             )
         in_place = addresses.get("residual") == addresses["out"]
         forms = tuning.signature(operation)
-        key = repr((self.library.version, forms, operation.options["activation"], operation.options["tf32"], in_place))
+        options = [operation.options.get(name) for name in ("activation", "tf32", "must_keep_nan")]
+        key = repr((self.library.version, forms, *options, in_place))
         if key not in self._plans:
             plan = _Plan(self, operation)
             plan.choose(key, addresses)
@@ -46,7 +48,7 @@ class CublasLtContext(Context):
         return Launch(
             lambda at, workspace: plan.launch(plan.chosen, at, factors, workspace),
             addresses,
-            int(plan.chosen["workspace_size"][0]),
+            _workspace_bytes(plan.chosen),
         )
 
     def close(self) -> None:
@@ -60,6 +62,7 @@ class _Plan:
         self.context, self.api = context, context.api
         self.views = views = {name: argument.array for name, argument in operation.arguments.items()}
         self.matrices = layouts(views)
+        self.options = operation.options
         self.chosen: Any = None
         api, working = self.api, computed_in(views["a"].dtype)
         self.units = np.array(1, working), np.array("residual" in views, working)
@@ -106,7 +109,7 @@ class _Plan:
         a, b, c, d = ((addresses[name], layout) for name, layout in zip(self.order, self.layouts, strict=True))
         self.api.matmul(
             *(self.context.handle, self.descriptor, alpha.ctypes.data, *a, *b, beta.ctypes.data, *c, *d),
-            *(candidate.ctypes.data, workspace, int(candidate["workspace_size"][0]), self.context.session.stream),
+            *(candidate.ctypes.data, workspace, _workspace_bytes(candidate), self.context.session.stream),
         )
 
     def _candidates(self, addresses: Mapping[str, int]) -> list[Any]:
@@ -138,23 +141,64 @@ class _Plan:
             api.matmul_preference_destroy(preference)
         return [found[k : k + 1] for k in range(count[0]) if found["state"][k] == 0]
 
+    def _try(self, candidate: Any, scratch: Mapping[str, int], workspace: int) -> None:
+        self.launch(candidate, scratch, self.units, workspace)
+
+    def _keeping_nan(self, key: str, candidates: dict[str, Any]) -> dict[str, Any]:
+        """The relu of some algorithms turns NaN into zero, and only running them tells which."""
+        session, key, strict = self.context.session, f"keeps NaN {key}", self.options.get("must_keep_nan")
+        if (known := session.recall(key)) is None:
+            try:
+                known = " ".join(self._probe(candidates))
+            except MemoryError:
+                if strict or session.deterministic:
+                    raise
+                logging.getLogger("hybrid").warning("no room to test which of cuBLASLt's algorithms keep NaN")
+                return candidates
+            session.remember(key, known)
+        keeping = {name: candidate for name, candidate in candidates.items() if name in known.split()}
+        if strict and not keeping:
+            raise hy.ProviderError("cuBLASLt's relu would turn NaN into zero")
+        return keeping or candidates
+
+    def _probe(self, candidates: Mapping[str, Any]) -> list[str]:
+        """Those that take a NaN in the first element of `a` to the first of `out`."""
+        from cuda.bindings import driver
+
+        session, found = self.context.session, []
+        nan, result = np.full(1, np.nan, self.views["a"].dtype), np.zeros(1, self.views["out"].dtype)
+
+        def copy(target: int, source: int, nbytes: int) -> None:
+            (started,) = driver.cuMemcpyAsync(target, source, nbytes, session.stream)
+            if status := started or driver.cuStreamSynchronize(session.stream)[0]:
+                raise hy.DeviceError(f"a trial of cuBLASLt's relu failed with {status.name}")
+
+        most = max(map(_workspace_bytes, candidates.values()))
+        with tuning.scratch_for(session, self.views) as scratch, session.scratch(most) as workspace:
+            copy(scratch["a"], nan.ctypes.data, nan.nbytes)
+            for name, candidate in candidates.items():
+                with contextlib.suppress(self.api.cuBLASLtError):
+                    self._try(candidate, scratch, workspace)
+                    copy(result.ctypes.data, scratch["out"], result.nbytes)
+                    found += [name] if result[0] != result[0] else []
+        return found
+
     def choose(self, key: str, addresses: Mapping[str, int]) -> None:
         session = self.context.session
         candidates = {candidate["algo"].tobytes().hex(): candidate for candidate in self._candidates(addresses)}
-        self.chosen = tuning.fastest(
-            session,
-            key,
-            candidates,
-            self.views,
-            lambda candidate, scratch, workspace: self.launch(candidate, scratch, self.units, workspace),
-            lambda candidate: int(candidate["workspace_size"][0]),
-        )
+        if candidates and self.options["activation"] == "relu":
+            candidates = self._keeping_nan(key, candidates)
+        self.chosen = tuning.fastest(session, key, candidates, self.views, self._try, _workspace_bytes)
         if self.chosen is None:
             operands = ", ".join(f"{name} {view.dtype}{list(view.shape)}" for name, view in self.views.items())
             raise hy.ProviderError(
                 f"cuBLASLt {self.context.library.version} has no algorithm for {operands} on the "
                 f"{session.device.name}. Use cublas.gemm, and a kernel for the rest"
             )
+
+
+def _workspace_bytes(candidate: Any) -> int:
+    return int(candidate["workspace_size"][0])
 
 
 def _set(setter: Callable[..., None], handle: int, attribute: int, value: Any) -> None:

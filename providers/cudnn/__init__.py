@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,9 @@ def sdpa(
         checks.shape_is("kv_lengths", lengths, (batch,), "one length for each batch entry")
         inputs["kv_lengths"] = lengths
     on_device, number = _real("scale", 1 / math.sqrt(max(size, 1)) if scale is None else scale)
-    return _operation("sdpa", inputs | on_device, out, rows=(*inputs, "out"), causal=causal, **number)
+    made = _operation("sdpa", inputs | on_device, out, rows=(*inputs, "out"), causal=causal, **number)
+    full = {} if kv_lengths is None else {"kv_lengths": Argument(inputs["kv_lengths"], typical=k.shape[2])}
+    return replace(made, arguments={**made.arguments, **full})
 
 
 @operation

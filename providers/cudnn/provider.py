@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hybrid.provider import Context, Epilogue, Kernel, Library, Operation, Provider, Session, load_library
 from hybrid.providers import epilogues
 from hybrid.providers.bindings import F32
-from hybrid.providers.cudnn import absorption, substitutes
+from hybrid.providers.cudnn import absorption, attention, substitutes
 from hybrid.providers.cudnn.expansion import EXPANSIONS
 from hybrid.providers.cudnn.fixed import SYMBOLS
 from hybrid.providers.cudnn.graphs import load_frontend
@@ -43,7 +43,7 @@ class Cudnn(Provider):
         return [epilogues.attempt(lambda: absorption.convolution(operation, epilogue))]
 
     def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
-        return substitutes.alternatives(operation)
+        return (attention if operation.function == "sdpa" else substitutes).alternatives(operation)
 
     def deterministic(self, operation: Operation) -> Operation:
         """Engines that do not repeat are never used, and a deterministic session takes the first of the rest."""

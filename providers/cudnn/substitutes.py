@@ -94,7 +94,7 @@ def _unrolled(count: int) -> Index:
 
 def alternatives(operation: Operation) -> Ways:
     function, options = operation.function, operation.options
-    if function in ("sdpa", "conv2d") or "eps" in operation:  # with eps on the device, a norm is a kernel anyway
+    if function == "conv2d" or "eps" in operation:  # with eps on the device, a norm is a kernel anyway
         return {}
     x, out = operation["x"], operation["out"]
 

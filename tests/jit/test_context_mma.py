@@ -206,6 +206,38 @@ def test_accumulators_are_mapped_converted_and_stored_anywhere(run):
     same(mapped[3], 1.5)
 
 
+@both_ways
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_rows_are_masked_reduced_and_multiplied_again(run, dtype):
+    def kernel(ctx, x, b, outs):
+        left, right = ctx.mma_load_c(x, 0, 0), ctx.mma_load_c(x, 0, 8)
+        rows, columns = ctx.mma_indices()
+        ctx.mma_store(ctx.mma_map(lambda v, i, j: v if j <= i else 100 * i + j, left, rows, columns), outs[0], 0, 0)
+        ctx.mma_store(ctx.mma_reduce_rows(np.add, left), outs[1], 0, 0)
+        ctx.mma_store(ctx.mma_reduce_rows(np.fmax, right), outs[2], 0, 0)
+        ctx.mma_store(ctx.mma_reduce_rows(lambda p, q: (p + q) / 2, columns), outs[3], 0, 0)
+        a = ctx.mma_as_a(left, right, b.dtype)
+        ctx.mma_store(ctx.mma(a, ctx.mma_load_b(b, 0, 0), ctx.mma_fragment(0, np.float32)), outs[4], 0, 0)
+
+    x, b, outs = whole((16, 16), F32, -3000, 3000), operand((16, 8), dtype), np.zeros((5, 16, 8), F32)
+    run(kernel, x, b, outs, grid=hy.Grid(1, 32))
+    i, j = np.indices((16, 8))
+    same(outs[0], np.where(j <= i, x[:, :8], 100 * i + j))
+    same(outs[1], x[:, :8].sum(1, keepdims=True))
+    same(outs[2], x[:, 8:].max(1, keepdims=True))
+    same(outs[3], 3)  # 0 2 4 6, then 1 5, in integers
+    same(outs[4], product(x.astype(dtype), b))
+
+
+@both_ways
+def test_only_sixteen_bit_operands_come_from_accumulators(run):
+    def kernel(ctx, x):
+        ctx.mma_as_a(ctx.mma_load_c(x, 0, 0), ctx.mma_load_c(x, 0, 0), x.dtype)
+
+    with pytest.raises(hy.CompileError, match="makes float16 or bfloat16, not float32"):
+        run(kernel, np.zeros((16, 8), F32), grid=hy.Grid(1, 32))
+
+
 def test_misaligned_device_arrays():
     """A plan may realign its copy of a NumPy array, but it uses a `hy.Array` where it lies."""
 

@@ -8,6 +8,7 @@ import pytest
 from scipy import sparse
 
 import hybrid as hy
+from hybrid.devices.cuda.session import CudaSession
 from hybrid.optimizer import ways
 from hybrid.providers import cublas, cublaslt, cudnn, cusparse
 from tests.optimizer.support import groups
@@ -201,6 +202,6 @@ def test_ways_are_timed_on_scratch_data_and_remembered(tmp_path, monkeypatch):
     for _ in range(2):
         with hy.ExecutionPlan(graph) as plan:
             texts.append(plan.explain())
-        monkeypatch.setattr("hybrid.devices.cuda.session.CudaSession.time", None)
+        monkeypatch.setattr(CudaSession, "time", None)
     assert "timed 'gemm', 'relu': " in texts[0] and texts[0] == texts[1]
     assert (out.numpy() == F32(math.pi)).all()

@@ -72,10 +72,12 @@ def _each(*calls):
 
 def run_steps(steps, device=None):
     """Run what a provider gave, as ordinary tasks. The kernels come first, all in one, as compiling takes the time."""
-    kernels = [(step.function, step.args) for step in steps if isinstance(step, Kernel)]
+    kernels = [(step.function, step.args) for step in steps if isinstance(step, Kernel) and not step.grid]
     graph = hy.TaskGraph("steps").task("kernels", _each, *kernels)
     for k, step in enumerate(steps):
         if isinstance(step, Operation):
             graph.library_task(f"call {k}", operation(lambda step=step: step))
+        elif step.grid:
+            graph.task(f"kernel {k}", step.function, *step.args, grid=step.grid)
     with hy.ExecutionPlan(graph, device=device) as plan:
         plan.execute()

@@ -7,7 +7,7 @@ import hybrid as hy
 from hybrid import registry
 from hybrid.devices.cuda.session import CudaSession
 from hybrid.provider import Epilogue, Operation, ScalarFunction, as_view
-from hybrid.providers import cublas, cublaslt, cudnn, cutlass, epilogues, tuning
+from hybrid.providers import cublas, cublaslt, cudnn, cutlass, tuning
 from tests.providers.support import BF16, assert_close, exact, poisoned, random, run_steps
 
 F16, F32, F64 = np.float16, np.float32, np.float64
@@ -152,13 +152,6 @@ def test_convolutions():
         assert words in reason
 
 
-def test_a_relu_that_loses_nan_is_not_used(monkeypatch):
-    monkeypatch.setitem(epilogues.RELU_KEEPS_NAN, "cuBLASLt", False)
-    a, b, _ = operands(F16)
-    reason, other = offers(cublas.gemm(a, b, out := poisoned((24, 16), F16)), out, function="relu")
-    assert "NaN" in reason and other.provider == "nvidia/cutlass"
-
-
 def with_each_algorithm(monkeypatch, run):
     """Runs once for each candidate that timing could have chosen."""
     counts, turn = [1], 0
@@ -180,7 +173,7 @@ def with_each_algorithm(monkeypatch, run):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64])
 @pytest.mark.parametrize("m, k, n", [(1, 256, 256), (8, 4096, 64), (37, 21, 19), (512, 256, 512)])
-def test_whether_cublaslt_keeps_nan_through_relu(monkeypatch, dtype, m, k, n):
+def test_cublaslt_keeps_nan_through_relu(monkeypatch, dtype, m, k, n):
     a, b, bias = random((m, k), dtype), random((n, k), dtype).T, random(n, dtype)
     b[3, 5] = np.nan
 
@@ -190,12 +183,30 @@ def test_whether_cublaslt_keeps_nan_through_relu(monkeypatch, dtype, m, k, n):
         return bool((np.isnan(exact(outs)) == (np.arange(n) == 5)).all())
 
     kept = list(with_each_algorithm(monkeypatch, keeps))
-    assert all(kept) or not epilogues.RELU_KEEPS_NAN["cuBLASLt"], kept
+    assert all(kept), kept
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_relu_stays_out_of_cublaslt_if_no_algorithm_keeps_nan(monkeypatch, tmp_path, deterministic):
+    def relu(y):
+        for i, j in hy.parallel(*y.shape):
+            y[i, j] = max(y[i, j], 0)
+
+    monkeypatch.setenv("HYBRID_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("hybrid.providers.cublaslt.plans._Plan._probe", lambda *_: [])
+    a, b, out = random((37, 21), F16), random((21, 19), F16), np.zeros((37, 19), F16)
+    b[3, 5] = np.nan
+    graph = hy.TaskGraph("g").library_task("product", cublas.gemm, a, b, out).task("relu", relu, out)
+    with hy.ExecutionPlan(graph, deterministic=deterministic) as plan:
+        plan.execute()
+        assert "would turn NaN into zero" in plan.explain()
+    assert (np.isnan(out) == (np.arange(19) == 5)).all()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype, channels, order", [(F16, 64, "K"), (F16, 4, "K"), (BF16, 16, "C"), (F32, 16, "C")])
-def test_whether_cudnn_keeps_nan_through_relu(monkeypatch, dtype, channels, order):
+def test_cudnn_keeps_nan_through_relu(monkeypatch, dtype, channels, order):
     x, w = (nhwc(shape, dtype).copy(order) for shape in [(2, 14, 14, channels), (32, 3, 3, channels)])
     w[5, 1, 1, 1] = np.nan
 
@@ -205,4 +216,4 @@ def test_whether_cudnn_keeps_nan_through_relu(monkeypatch, dtype, channels, orde
         return bool((np.isnan(exact(out)) == (np.arange(32) == 5)[:, None, None]).all())
 
     kept = list(with_each_algorithm(monkeypatch, keeps))
-    assert all(kept) or not epilogues.RELU_KEEPS_NAN["cuDNN"], kept
+    assert all(kept), kept

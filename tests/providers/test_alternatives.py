@@ -225,3 +225,43 @@ def test_pooling_loads_eight_channels_at_a_time():
     ((kernel,),) = ways(cudnn.max_pool2d, x, out, 3, stride=2, padding=1).values()
     ptx = hy.compile(kernel.function, *kernel.args).ptx
     assert ptx.count("ld.global") == ptx.count("ld.global.nc.v4") == 9
+
+
+def attention(q, k, v, causal=False, scale=None, kv_lengths=None):
+    out = np.zeros((*q.shape[:3], v.shape[3]))
+    for b, h, i in np.ndindex(q.shape[:3]):
+        length = k.shape[2] if kv_lengths is None else min(max(int(kv_lengths[b]), 0), k.shape[2])
+        seen = min(i + 1 + (length - q.shape[2] if causal == "bottom_right" else 0), length) if causal else length
+        if seen > 0:
+            keys, values = (exact(x[b, h * k.shape[1] // q.shape[1], :seen]) for x in (k, v))
+            scores = keys @ exact(q[b, h, i]) * (q.shape[3] ** -0.5 if scale is None else scale)
+            out[b, h, i] = special.softmax(scores) @ values
+    return out
+
+
+@pytest.mark.parametrize(
+    "dtype, queries, keys, sizes, keywords",
+    [
+        (F16, 70, 200, (32, 32), {"kv_lengths": np.array([130, 999, -1]), "causal": "bottom_right"}),
+        (BF16, 37, 21, (20, 40), {"causal": True, "scale": -0.5}),
+        (F16, 1, 65, (128, 7), {"kv_lengths": np.array([0, 64, 3], np.uint8), "scale": np.zeros(1)}),
+    ],
+)
+def test_attention(dtype, queries, keys, sizes, keywords):
+    q, k = random((3, queries, 2, sizes[0]), dtype).swapaxes(1, 2), random((3, 1, keys, sizes[0]), dtype)
+    v = random((3, 1, keys, sizes[1]), dtype)
+    q[1, 0, -1, 0] = np.nan
+    for b, length in enumerate(keywords.get("kv_lengths", ())):
+        k[b, :, max(length, 0) :] = v[b, :, max(length, 0) :] = np.nan
+    trials, expected = Trials(), attention(q, k, v, **keywords)
+    trials.add(lambda out: ways(cudnn.sdpa, q, k, v, out, **keywords), poisoned(expected.shape, dtype), expected)
+    trials.check()
+
+
+def test_attention_takes_huge_scores_and_leaves_long_sequences_to_the_library():
+    q, k, v = (random((1, 1, 16, 16), BF16) for _ in range(3))
+    q, k, trials = q * BF16(2**40), k * BF16(2**40), Trials()
+    trials.add(lambda out: ways(cudnn.sdpa, q, k, v, out), poisoned(q.shape, BF16), attention(q, k, v))
+    trials.check()
+    long = np.zeros((1, 1, 1025, 16), BF16)
+    assert not ways(cudnn.sdpa, q, long, long, v) and not ways(cudnn.sdpa, q, k, v, q)

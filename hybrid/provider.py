@@ -204,6 +204,8 @@ class Provider(abc.ABC):
     """A library. Name the subclass in the entry-point group `hybrid.providers`, under its id."""
 
     id: ClassVar[str]
+    slow_to_prepare: ClassVar[bool] = False
+    """A new operation takes seconds, as when it is compiled. So it is not timed for another library's small tasks."""
 
     @abc.abstractmethod
     def libraries(self) -> Iterable[Library]:

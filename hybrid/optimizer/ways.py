@@ -18,13 +18,15 @@ from hybrid.optimizer.epilogues import epilogues
 from hybrid.optimizer.liveness import Liveness
 from hybrid.optimizer.timing import Trials
 from hybrid.planning.steps import KernelCall, LibraryCall, Step, joined, library_step
-from hybrid.provider import Kernel, Operation
+from hybrid.provider import Access, Kernel, Operation, Provider
 from hybrid.tools.text import duration
 from hybrid.view import overlaps
 
 MOST_IN_A_TAIL = 6
 MARGIN = 0.98
 """A way must beat those listed before it by more than the noise."""
+FEWEST_BYTES_TO_COMPILE = 2 << 20
+"""A pass over a smaller result costs no more than its launch, which is too little to spend seconds of a build on."""
 AS_WRITTEN = "as written"
 
 forced: contextvars.ContextVar[Callable[[Sequence[str]], str] | None] = contextvars.ContextVar("forced", default=None)
@@ -108,6 +110,8 @@ class Chooser:
                 offers = [epilogue] if isinstance(epilogue, str) else list(provider.absorb(step._operation, epilogue))
                 if not all(isinstance(offer, (Operation, str)) for offer in offers):
                     raise ProviderError("`absorb` must give Operations, and strings that say why one does not fit")
+            if self.trials and not self.repeatable and not forced.get():
+                offers = [_worth_timing(offer, provider) for offer in offers]
             if not any(isinstance(offer, Operation) for offer in offers):
                 refusals[count] = [str(offer) for offer in offers] or [f"{provider.id} takes no epilogue here"]
             for offer in offers:
@@ -163,6 +167,14 @@ class Chooser:
             if timed != known and not self.repeatable:
                 session.remember(key, json.dumps(timed))
         return self._times[key]
+
+
+def _worth_timing(offer: Operation | str, own: Provider) -> Operation | str:
+    if isinstance(offer, str) or offer.provider == own.id or not registry.find(offer.provider).slow_to_prepare:
+        return offer
+    written = sum(each.array.nbytes for each in offer.arguments.values() if each.access is not Access.READ)
+    small = f"{offer.provider} takes seconds to prepare, and on so small a result would save only a launch"
+    return offer if written >= FEWEST_BYTES_TO_COMPILE else small
 
 
 def _made(way: _Way, in_body: bool) -> Step:

@@ -29,6 +29,7 @@ from hybrid.providers.staging import Stage, matrix_order
 
 class Cutlass(Provider):
     id = "nvidia/cutlass"
+    slow_to_prepare = True
 
     def libraries(self) -> Iterable[Library]:
         return [*headers(), load_library("nvrtc")]

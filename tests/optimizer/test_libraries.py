@@ -205,3 +205,18 @@ def test_ways_are_timed_on_scratch_data_and_remembered(tmp_path, monkeypatch):
         monkeypatch.setattr(CudaSession, "time", None)
     assert "timed 'gemm', 'relu': " in texts[0] and texts[0] == texts[1]
     assert (out.numpy() == F32(math.pi)).all()
+
+
+@pytest.mark.gpu
+def test_cutlass_is_not_compiled_to_be_timed_on_a_small_result():
+    def cube(y):
+        for i, j in hy.parallel(*y.shape):
+            y[i, j] = y[i, j] ** 3
+
+    a, out = whole((64, 64)), np.zeros((64, 64), F32)
+    with hy.ExecutionPlan(
+        hy.TaskGraph("g").library_task("gemm", cublas.gemm, a, a, out).task("cube", cube, out)
+    ) as plan:
+        plan.execute()
+        assert "nvidia/cutlass takes seconds to prepare" in plan.explain()
+    np.testing.assert_allclose(out, (a @ a) ** 3, 1e-6)

@@ -173,7 +173,7 @@ class Builder:
         loader.lay_out([batching.turns(graph, batches.get(graph.name)) for graph in graphs], traffic, declared)
         calls = [each for graph in graphs for each in graph.calls()]
         new = [(step, call) for step, call in calls if call not in loader.loaded]
-        programs, binaries = _compile(new, device, self.options)
+        programs, binaries = compile_calls(new, device, self.options)
         # Whatever the graph points at stays alive until everything else is released.
         resources.callback(given.clear)
         commons.queue.finish()  # preparing uses the stream and the workspace
@@ -213,7 +213,7 @@ class Builder:
         return built
 
     def _trials(self, handles: contextlib.ExitStack) -> Trials | None:
-        queue, compile_ = self.commons.queue, functools.partial(_compile, device=self.device, options=self.options)
+        queue, compile_ = self.commons.queue, functools.partial(compile_calls, device=self.device, options=self.options)
         session = queue.session()
         return Trials(queue, session, compile_, self.options, handles) if session else None
 
@@ -315,7 +315,7 @@ def _views(snapshots: Sequence[GraphSnapshot], device: Device) -> Iterator[View]
                 yield view
 
 
-def _compile(
+def compile_calls(
     calls: list[tuple[Step, Call]], device: Device, options: Options
 ) -> tuple[dict[Call, Program], dict[Call, bytes]]:
     """Compilers run beside one another, and beside the generation of the next kernel's source."""

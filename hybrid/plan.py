@@ -159,7 +159,7 @@ class ExecutionPlan:
             active = self._open().active
             try:
                 with self._dispatcher.alone("verify", params) as (binding, hosts):
-                    return verify(binding.built, self._queue, hosts)
+                    return verify(binding.built, self._queue, hosts, self._options)
             finally:
                 if active in self._open().builts():
                     self._open().active = active

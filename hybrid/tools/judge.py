@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 
 from hybrid.errors import HybridError
-from hybrid.jit.types import F32, F64, component, is_narrow, kind
-from hybrid.planning.steps import KernelCall, LibraryCall, Step
+from hybrid.jit import ir
+from hybrid.optimizer.ways import MOST_IN_A_TAIL
+from hybrid.planning.byteset import overlapping
+from hybrid.planning.steps import LibraryCall
 from hybrid.tools import noise
 from hybrid.tools.compare import Comparison, Mismatch, Slack
-from hybrid.tools.reference import Fault, Image, Reference
-from hybrid.view import View, identity, overlaps
+from hybrid.tools.image import Image
+from hybrid.tools.leeway import Argument, Leeway, mixing
+from hybrid.tools.reference import Fault, Reference
+from hybrid.tools.stretches import Stretch
+from hybrid.view import identity
 
 TRIALS = 24
 """The most runs with noise. They stop as soon as every element is accounted for."""
-_TF32 = 2.0**-10
-_TANH = 2.0**-11
-"""Libraries approximate the tanh of a fused GELU, whatever the dtype."""
 _RACES = "its results depend on the order in which threads reach an atomic"
 _SPREADS = "its inputs hold NaN or infinity, which the library spreads in its own way; finite results agree"
-
-
-@dataclass(frozen=True)
-class Argument:
-    name: str
-    view: View
-    reads: bool
-    writes: bool
+_STEP_SPREADS = "a library in its step meets NaN or infinity, and spreads them in its own way; finite results agree"
 
 
 @dataclass(frozen=True)
@@ -41,69 +34,66 @@ class Finding:
     mismatch: Mismatch
 
 
-def arguments(step: Step) -> list[Argument]:
-    """The user's arrays, outputs first. A provider's staging is its own affair, and libraries may spoil it."""
-    uses = [use for call in step._calls for use in call.uses]
-    if not step._arguments:
-        found = [Argument(use.name, use.view, use.usage.reads, use.usage.writes) for use in uses]
-    else:
-        found = []
-        for name, view in reversed(step._arguments):  # of two names for one array, the output's tends to come last
-            # An argument that no call turned out to need may have no memory.
-            if usages := [use.usage for use in uses if overlaps(view, use.view)]:
-                found.append(Argument(name, view, any(u.reads for u in usages), any(u.writes for u in usages)))
-    return sorted((argument for argument in found if argument.view.size), key=lambda argument: not argument.writes)
-
-
-def _epsilon(view: View) -> float:
-    return float(ml_dtypes.finfo(component(view.dtype)).eps)
+def _together(parts: Sequence[Leeway]) -> list[Argument]:
+    """Each array once, as the last task to write it names it. One that overlaps an output counts as an output."""
+    given = sorted((each for part in reversed(parts) for each in part.arguments), key=lambda each: not each.writes)
+    found = sorted({identity(each.view): each for each in reversed(given)}.values(), key=lambda each: not each.writes)
+    pairs = overlapping([each.view for each in found], [each.writes for each in found])
+    changed = {k for pair in pairs for k in pair}
+    return [replace(each, writes=each.writes or k in changed) for k, each in enumerate(found)]
 
 
 class Judge:
-    """Kernels get noise in their operations. A library's are out of sight, so it gets noise in its inputs."""
+    """Its reference is always the tasks as they were written, one after another."""
 
-    def __init__(self, step: Step, reference: Reference, inner: Container[object] = ()) -> None:
-        self.step, self.reference = step, reference
-        self.arguments = [each for each in arguments(step) if each.view._storage not in inner]  # gone by its end
-        self.bodies = [call.traced.function.body for call in step._calls if isinstance(call, KernelCall)]
-        self.has_grid = any(call.traced.function.geometry for call in step._calls if isinstance(call, KernelCall))
-        self.libraries = [call for call in step._calls if isinstance(call, LibraryCall)]
-        floats = (a.view for a in self.arguments if a.reads and kind(a.view.dtype) in "fc")
-        self.inputs = list({identity(view): view for view in floats}.values())
-        self.noise = 0.0
-        self.slack = self._library_slack() if self.libraries else self._kernel_slack()
+    def __init__(self, stretch: Stretch, reference: Reference) -> None:
+        self.reference = reference
+        self.parts = parts = [Leeway(part, reference, optimised=stretch.optimised) for part in stretch.parts]
+        found = _together(parts) if parts[1:] else parts[0].arguments
+        self.views = [each.view for each in found]
+        self.views += [use.view for part in stretch.parts for call in part._calls for use in call.uses]
+        """All that the reference needs."""
+        self.arguments = [each for each in found if each.view._storage not in stretch.lost]
+        written = {call for part in parts for call in part.libraries}
+        others = [call for call in stretch.calls if isinstance(call, LibraryCall) and call not in written]
+        self.absorbed = set(self._after_another_call(stretch)) if others else set()
+        self.opaque = any(part.opaque for part in parts)
+        self.slack = parts[0].slack
+        if parts[1:]:
+            outputs = (view for part in self.absorbed for view in part.outputs)
+            self.slack = Slack(
+                of_largest=mixing([call.operation for call in others], outputs) if self.absorbed else 0,
+                excuse_jumps=any(part.slack.excuse_jumps for part in parts),
+                any_non_finite=self.opaque,
+            )
 
-    def _kernel_slack(self) -> Slack:
-        mixes = any(map(noise.uses_tensor_cores, self.bodies))  # one instruction's own terms may cancel
-        return Slack(
-            of_largest=mixes * 8 * float(np.finfo(F32).eps), excuse_jumps=any(map(noise.iterates, self.bodies))
-        )
+    def _after_another_call(self, stretch: Stretch) -> Iterator[Leeway]:
+        """The tasks that may have become an epilogue."""
+        room = 0
+        for part in self.parts:
+            if part.opaque:
+                room = MOST_IN_A_TAIL * (not part.libraries or part.libraries[0] not in stretch.calls)
+            elif room and not any(ir.contains(body, ir.Check) for body in part.bodies):
+                room -= 1
+                yield part
+            else:
+                room = 0
 
-    def _library_slack(self) -> Slack:
-        uses = [use for call in self.libraries for use in call.uses if kind(use.view.dtype) in "fc" and use.view.size]
-        read = [use.view for use in uses if use.usage.reads]
-        written = min((use.view.size for use in uses if use.usage.writes), default=1)
-        unit = float(np.finfo(F64 if all(component(use.view.dtype) == F64 for use in uses) else F32).eps)
-        terms = max((max(view.size // written, *view.shape, 1) for view in read), default=1)
-        summing = wanted = unit * (64 + 2 * math.sqrt(terms))
-        for view in read:
-            # Libraries round their partial results to a 16-bit input's dtype, but never to 8 bits.
-            if is_narrow(view.dtype):
-                wanted = max(wanted, _epsilon(view) / 2 if view.dtype.itemsize == 2 else _TF32)
-        if any(call.operation.options.get("tf32") for call in self.libraries):
-            wanted = max(wanted, _TF32)
-        self.noise = max([wanted, *(2 * _epsilon(view) for view in self.inputs)])
-        rough = any(call.operation.options.get("activation") == "gelu_tanh" for call in self.libraries)
-        return Slack(max(summing, wanted), _TANH if rough else 8 * unit, wanted / self.noise, any_non_finite=True)
+    def expected(self, before: Image) -> Image:
+        image = before.copy()
+        for part in self.parts:
+            self.reference.run(part.step, image)
+        return image
 
     def _trials(self, before: Image) -> Iterator[Image]:
-        counts_passes = not self.libraries and self.slack.excuse_jumps
-        for seed in range(not counts_passes, TRIALS + 1):
-            image = before.copy()
-            image.disturb(self.inputs if self.libraries else (), self.noise, seed)
+        for seed in range(not self.slack.excuse_jumps, TRIALS + 1):
+            image, random = before.copy(), np.random.default_rng(seed)
             # Noise may push an index out of range, or make inputs that a library's reference refuses.
-            with contextlib.suppress(Fault, *[HybridError] * bool(self.libraries)):
-                self.reference.run(self.step, image, None if self.libraries else seed)
+            with contextlib.suppress(Fault, *[HybridError] * self.opaque):
+                for part in self.parts:
+                    if part in self.absorbed:
+                        part.round_otherwise(image, random)
+                    (part.stray if part.opaque and self.parts[1:] else part.shake)(image, seed, random)
                 yield image
 
     def verdict(self, before: Image, expected: Image, actual: Image) -> Finding | str | None:
@@ -116,7 +106,7 @@ class Judge:
             )
         ]
         outputs = [(argument, comparison) for argument, comparison in doubts if argument.writes]
-        if outputs and any(map(noise.races_for_places, self.bodies)):
+        if outputs and any(noise.races_for_places(body) for part in self.parts for body in part.bodies):
             return _RACES
         for image in self._trials(before) if outputs else ():
             for argument, comparison in outputs:
@@ -124,15 +114,17 @@ class Judge:
             if not any(comparison for _, comparison in outputs):
                 break
         excuse = None
-        if self.libraries and any(comparison for _, comparison in outputs) and self._given_non_finite(before):
-            excuse = _SPREADS
+        if self.opaque and any(comparison for _, comparison in outputs) and self._given_non_finite(before):
+            excuse = _STEP_SPREADS if self.parts[1:] else _SPREADS
             for _, comparison in outputs:
                 comparison.excuse_non_finite()
         return next((Finding(argument, comparison.mismatch()) for argument, comparison in doubts if comparison), excuse)
 
-    @np.errstate(all="ignore")
     def _given_non_finite(self, before: Image) -> bool:
-        """An output that is only perhaps read may hold anything, and does not count."""
-        certain = [use.view for call in self.step._calls for use in call.uses if use.usage.reads_first]
-        views = (view for view in self.inputs if any(overlaps(view, other) for other in certain))
-        return not all(np.isfinite(before.array(view)).all() for view in views)
+        image = before.copy()
+        for part in self.parts:
+            if (part.opaque or part in self.absorbed) and part.given_non_finite(image):
+                return True
+            if part is not self.parts[-1]:
+                self.reference.run(part.step, image)
+        return False

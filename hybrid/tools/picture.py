@@ -18,7 +18,7 @@ from hybrid.planning.transfers import Graph, Traffic
 from hybrid.task import UNLIMITED
 from hybrid.tools.diagram import Card, Chip, Section
 from hybrid.tools.drawing import draw
-from hybrid.tools.judge import Argument, arguments
+from hybrid.tools.leeway import Argument, arguments
 from hybrid.tools.text import counted, duration, visible
 from hybrid.tools.timings import ONCE, Profile, Timing
 from hybrid.view import Memory, Storage, View, byte_range, describe, format_bytes, identity, overlaps

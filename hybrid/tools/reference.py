@@ -2,90 +2,32 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.devices.base import Device
 from hybrid.devices.cpu import CpuDevice, CpuQueue
 from hybrid.errors import blame
 from hybrid.jit import ir
 from hybrid.jit.passes import updates
 from hybrid.jit.program import Program, generate
-from hybrid.jit.types import component, kind
 from hybrid.planning.steps import Call, KernelCall, LibraryCall, Step
 from hybrid.tools import noise
-from hybrid.view import View, address_of, byte_range, wrap
-
-Locate = Callable[[View], int]
-"""The device's address of a view's first element."""
+from hybrid.tools.image import Image
+from hybrid.view import address_of
 
 
 class Fault(Exception):
     """A kernel failed one of the CPU's checks."""
 
-
-def extent(view: View, locate: Locate) -> tuple[int, int]:
-    low, high = byte_range(view)
-    return locate(view) + low - view._offset, locate(view) + high - view._offset
-
-
-class Image:
-    """Ranges of a device's memory, on the host. Views alias in it, and are aligned, as they are there."""
-
-    def __init__(self, views: Iterable[View], locate: Locate) -> None:
-        self.views, self.locate = [view for view in views if view.size], locate
-        spans: list[list[int]] = []
-        for low, high in sorted(extent(view, locate) for view in self.views):
-            if spans and low < spans[-1][1]:
-                spans[-1][1] = max(spans[-1][1], high)
-            else:
-                spans.append([low, high])
-        self.starts = [low for low, _ in spans]
-        self.blocks: list[NDArray[np.uint8]] = []
-        for low, high in spans:
-            room = np.empty(high - low + 256, np.uint8)
-            self.blocks.append(room[(low - address_of(room)) % 256 :][: high - low])
-
-    def fetch(self, device: Device) -> Image:
-        for start, block in zip(self.starts, self.blocks, strict=True):
-            device.copy(address_of(block), start, block.size)
-        return self
-
-    def copy(self) -> Image:
-        twin = Image(self.views, self.locate)
-        for target, block in zip(twin.blocks, self.blocks, strict=True):
-            target[:] = block
-        return twin
-
-    def array(self, view: View, writeable: bool = True) -> NDArray[Any]:
-        if not view.size:
-            return np.empty(view.shape, view.dtype)
-        address = self.locate(view)
-        k = bisect.bisect_right(self.starts, address) - 1
-        block = self.blocks[k]
-        return wrap(
-            address_of(block) + address - self.starts[k], view.shape, view.strides, view.dtype, block, writeable
-        )
-
-    @np.errstate(all="ignore")
-    def disturb(self, views: Iterable[View], size: float, seed: int) -> None:
-        """Move each finite number by up to `size` of itself."""
-        random = np.random.default_rng(seed)
-        for view in views:
-            values, real = self.array(view), component(view.dtype)
-            largest = float(ml_dtypes.finfo(real).max)
-            for part in (values.real, values.imag) if kind(view.dtype) == "c" else (values,):
-                old = part.astype(np.float64)
-                new = np.clip(old * random.uniform(1 - size, 1 + size, old.shape), -largest, largest)
-                part[...] = np.where(np.isfinite(old), new, old)
+    def __init__(self, text: str, task: str) -> None:
+        super().__init__(text)
+        self.task = task
 
 
 def _in_plain_order(body: ir.Body) -> ir.Body:
@@ -115,7 +57,7 @@ class Reference:
         for call in step._calls:
             if isinstance(call, KernelCall):
                 with blame(step._name):
-                    self._kernel(call, image, seed)
+                    self._kernel(step, call, image, seed)
             elif isinstance(call, LibraryCall):
                 arrays = {use.name: image.array(use.view, use.usage.writes) for use in call.uses}
                 with blame(step._name, foreign=call.title), np.errstate(all="ignore"):
@@ -136,7 +78,7 @@ class Reference:
             self._loaded[call, noisy] = program, library
         return self._loaded[call, noisy]
 
-    def _kernel(self, call: KernelCall, image: Image, seed: int | None) -> None:
+    def _kernel(self, step: Step, call: KernelCall, image: Image, seed: int | None) -> None:
         program, library = self._load(call, seed is not None)
         if library is None:
             return
@@ -149,4 +91,4 @@ class Reference:
         if program.fault is not None and (
             text := program.failure(state[program.fault :][: program.fault_size].tobytes())
         ):
-            raise Fault(text)
+            raise Fault(text, step._name)

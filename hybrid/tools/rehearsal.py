@@ -16,10 +16,8 @@ from hybrid.planning.params import Slot
 from hybrid.planning.placement import Inlet, Mirror
 from hybrid.planning.transfers import Piece, pieces
 from hybrid.tools.compare import bits_differ
-from hybrid.tools.reference import Image, Locate, extent
+from hybrid.tools.image import Bytes, Image, Locate, extent
 from hybrid.view import Memory, View, address_of
-
-Bytes = NDArray[np.uint8]
 
 
 class Rehearsal:

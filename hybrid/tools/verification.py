@@ -17,6 +17,8 @@ class Verification:
     unchecked: tuple[str, ...] = ()
     """The tasks whose outputs had to be taken on trust."""
     task: str | None = None
+    suspects: tuple[str, ...] = ()
+    """The tasks of a step that differs, if the fault lies in none as written. `task` then wrote `argument` last."""
     graph: str | None = None
     passes: tuple[tuple[str, int], ...] = ()
     """Each loop round the task, outermost first, and which pass it was in, counting from 1."""
@@ -44,13 +46,15 @@ class Verification:
         lines = [f"{counted(len(self.checked), 'task agrees', 'tasks agree')} with the CPU."]
         if self.task is not None:
             passes = "".join(f", in pass {number:,} of {loop!r}" for loop, number in self.passes)
-            where = f"Task {self.task!r} of graph {self.graph!r}{passes}{',' * bool(passes)}"
+            who = f"The step {'+'.join(self.suspects)!r}" if self.suspects[1:] else f"Task {self.task!r}"
+            owner = f" of {self.task!r}" * bool(self.suspects[1:])
+            where = f"{who} of graph {self.graph!r}{passes}{',' * bool(passes)}"
             lines = [f"{where} fails on the CPU, so it was not run on the device:", str(self.fault)]
             if self.index is not None:
                 lines = [
                     f"{where} differs from the CPU:",
-                    f"  {self.argument}[{', '.join(map(str, self.index)) or '()'}] is {self.actual!s}, but should be "
-                    f"{self.expected!s}" + f" to within {self.tolerance:.2g}" * bool(self.tolerance),
+                    f"  {self.argument}[{', '.join(map(str, self.index)) or '()'}]{owner} is {self.actual!s}, "
+                    f"but should be {self.expected!s}" + f" to within {self.tolerance:.2g}" * bool(self.tolerance),
                     f"  {self.count:,} of {counted(self._size, 'element')} {'differs' if self.count == 1 else 'differ'}"
                     f", by up to {self.largest_error:.3g}",
                     self._advice,

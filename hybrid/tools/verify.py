@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,13 +13,17 @@ from numpy.typing import NDArray
 from hybrid.build import Built
 from hybrid.devices.commands import Command, Control, Item, present
 from hybrid.devices.queue import Queue
-from hybrid.errors import FatalError, blame, locate
-from hybrid.planning.steps import ControlCall, RawCall, Step, walk
+from hybrid.errors import FatalError, HybridError, blame, locate
+from hybrid.options import Options
+from hybrid.planning.steps import Call, ControlCall, KernelCall, RawCall, Step, by_value, walk
+from hybrid.tools.alone import run_alone
+from hybrid.tools.image import Image
 from hybrid.tools.judge import Finding, Judge
-from hybrid.tools.reference import Fault, Image, Reference
+from hybrid.tools.reference import Fault, Reference
 from hybrid.tools.rehearsal import Rehearsal
+from hybrid.tools.stretches import Stretch, Stretches
 from hybrid.tools.verification import Verification
-from hybrid.view import View
+from hybrid.view import Memory, View
 
 _RAW = "the CPU cannot run a hy.CudaKernel"
 _KERNEL = (
@@ -29,24 +33,63 @@ _KERNEL = (
 _CONTEXT = "Check the kernel for a missing barrier, or for threads that write one element. checked=True finds some."
 _LIBRARY = "The library and its provider's NumPy reference disagree. Report the call to the provider's authors."
 _SPOILED = "The task should only read this array."
+_FUSION = (
+    "Each of these tasks agrees when it runs alone, so their fusion is at fault.\n"
+    "Keep them apart with graph.pin({}), and report the graph to Hybrid."
+)
+_WAY = (
+    "The task agrees when it runs as written, so the optimiser's version of it is at fault.\n"
+    "Keep it as written with graph.pin({}), and report the graph to Hybrid."
+)
+_UNKNOWN = "It could not be run as written, to find the cause ({}).\nVerify it again after graph.pin({})."
 
 
 class _Stop(Exception):
     def __init__(self, **details: Any) -> None:
         self.details = details
 
+    @staticmethod
+    def differing(finding: Finding, advice: str, **details: Any) -> _Stop:
+        argument = finding.argument
+        details |= asdict(finding.mismatch) | {"task": argument.task, "argument": argument.name}
+        return _Stop(_size=argument.view.size, _advice=advice, **details)
+
+
+class _Inseparable(Exception):
+    """The device cannot run a task as it was written, for want of memory or of a library."""
+
+
+def _advice(task: Step, finding: Finding) -> str:
+    if not finding.argument.writes:
+        return _SPOILED
+    has_grid = any(call.traced.function.geometry for call in task._calls if isinstance(call, KernelCall))
+    return _LIBRARY if task._arguments else _CONTEXT if has_grid else _KERNEL
+
 
 class _Verifier:
-    def __init__(self, built: Built, queue: Queue, rehearsal: Rehearsal, reference: Reference) -> None:
-        self.built, self.queue, self.rehearsal, self.reference = built, queue, rehearsal, reference
-        self.outcomes: dict[Step, str | None] = {}
-        """For each step that has run, why it could not be judged, if ever it could not."""
+    def __init__(
+        self, built: Built, queue: Queue, options: Options, rehearsal: Rehearsal, reference: Reference
+    ) -> None:
+        self.built, self.queue, self.options = built, queue, options
+        self.rehearsal, self.reference = rehearsal, reference
+        self.outcomes: dict[Step, dict[str, str | None]] = {}
+        """For each task that has run, why it could not be judged, if ever it could not."""
         self.passes: dict[ControlCall, int] = {}
+        views = (use.view for run in built.runs for _, call in run.graph.calls() for use in call.uses)
+        self.anchors = {self._anchor(view): view for view in views if view.size}
+
+    @staticmethod
+    def _anchor(view: View) -> Hashable:
+        return (view._storage, view._offset) if by_value(view) else view._storage
 
     def _locate(self, view: View) -> int:
-        return present(self.built.address(view))
+        """A Param's place is kept up to date only for the views that the optimised calls use."""
+        if isinstance(view._storage, Memory):
+            return view._offset
+        anchor = self.anchors.get(self._anchor(view))
+        return 0 if anchor is None else present(self.built.address(anchor)) + view._offset - anchor._offset
 
-    def items(self, steps: Sequence[Step], loops: tuple[ControlCall, ...] = ()) -> Iterator[Item]:
+    def items(self, steps: Sequence[Step], stretches: Stretches, loops: tuple[ControlCall, ...] = ()) -> Iterator[Item]:
         for step in steps:
             for call in step._calls:
                 if isinstance(call, ControlCall):
@@ -55,10 +98,11 @@ class _Verifier:
                     begin = Command(functools.partial(self._begin_pass, call), ())
                     inside = (*loops, call) if control.loops else loops
                     yield Command(functools.partial(self._enter, call), ())
-                    yield replace(control, bodies=tuple((begin, *self.items(body, inside)) for body in call.bodies))
+                    bodies = tuple((begin, *self.items(body, stretches, inside)) for body in call.bodies)
+                    yield replace(control, bodies=bodies)
                     break
             else:
-                yield Command(functools.partial(self._step, step, loops), ())
+                yield Command(functools.partial(self._step, step, list(stretches.of(step)), loops), ())
 
     def _enter(self, call: ControlCall) -> None:
         self.passes[call] = 0
@@ -67,46 +111,86 @@ class _Verifier:
     def _begin_pass(self, call: ControlCall) -> None:
         self.passes[call] += 1
 
-    def _run(self, step: Step) -> None:
-        self.rehearsal.protect((u.view for call in step._calls for u in call.uses if u.usage.writes), self._locate)
-        for command in map(self.built.commands.get, step._calls):
+    def _run(self, calls: Sequence[Call], name: str) -> None:
+        self.rehearsal.protect((use.view for call in calls for use in call.uses if use.usage.writes), self._locate)
+        for command in map(self.built.commands.get, calls):
             if isinstance(command, Command):
                 if command.movable:  # a recording may have reused an earlier capture for these addresses
                     command.movable.move()
                 self.rehearsal.protect_state(command)
                 command()
-        with blame(step._name):
+        with blame(name):
             self.queue.wait()
 
-    def _step(self, step: Step, loops: tuple[ControlCall, ...]) -> None:
-        if any(isinstance(call, RawCall) for call in step._calls):
-            self._run(step)
-            self.outcomes[step] = _RAW
-            return
-        stop = functools.partial(_Stop, task=step._name, passes=tuple((c.task.name, self.passes[c]) for c in loops))
-        judge, device = Judge(step, self.reference, self.built.arena.timeline.inner), self.queue.device
-        given = [argument.view for argument in judge.arguments]
-        before = Image([*given, *(use.view for call in step._calls for use in call.uses)], self._locate).fetch(device)
-        expected = before.copy()
+    def _step(self, step: Step, stretches: Sequence[Stretch | RawCall], loops: tuple[ControlCall, ...]) -> None:
+        outcomes = self.outcomes.setdefault(step, {})
         try:
-            self.reference.run(step, expected)
+            for stretch in stretches:
+                if isinstance(stretch, RawCall):
+                    self._run([stretch], stretch.task.name)
+                    outcomes[stretch.task.name] = _RAW
+                    continue
+                for task, why in self._stretch(stretch, step._name):
+                    outcomes[task] = outcomes.get(task) or why
+        except _Stop as stop:
+            for task in stop.details.get("suspects") or [stop.details["task"]]:
+                outcomes.pop(task, None)
+            stop.details["passes"] = tuple((call.task.name, self.passes[call]) for call in loops)
+            raise
+
+    def _stretch(self, stretch: Stretch, name: str) -> Iterator[tuple[str, str | None]]:
+        """Each of its tasks that does not differ, and why it could not be judged."""
+        judge, device = Judge(stretch, self.reference), self.queue.device
+        before = Image(judge.views, self._locate).fetch(device)
+        try:
+            expected = judge.expected(before)
         except Fault as fault:
-            self.outcomes.pop(step, None)
-            raise stop(fault=str(fault)) from None
-        self._run(step)
-        actual = Image(given, self._locate).fetch(device)
+            if stretch.parts[1:]:  # a task before it may differ
+                with contextlib.suppress(_Inseparable):
+                    yield from self._one_by_one(stretch, before)
+            raise _Stop(task=fault.task, fault=str(fault)) from None
+        self._run(stretch.calls, name)
+        actual = Image((argument.view for argument in judge.arguments), self._locate).fetch(device)
         verdict = judge.verdict(before, expected, actual)
-        if isinstance(verdict, Finding):
-            argument = verdict.argument
-            self.rehearsal.repair((each.view for each in judge.arguments if not each.writes), before, actual)
-            self.outcomes.pop(step, None)
-            advice = _LIBRARY if step._arguments else _CONTEXT if judge.has_grid else _KERNEL
-            advice = advice if argument.writes else _SPOILED
-            raise stop(argument=argument.name, _size=argument.view.size, _advice=advice, **asdict(verdict.mismatch))
-        self.outcomes[step] = self.outcomes.get(step) or verdict
+        if not isinstance(verdict, Finding):
+            yield from ((part._name, verdict) for part in stretch.parts)
+            return
+        self.rehearsal.repair((each.view for each in judge.arguments if not each.writes), before, actual)
+        if not stretch.optimised:
+            raise _Stop.differing(verdict, _advice(stretch.parts[0], verdict))
+        suspects = tuple(part._name for part in stretch.parts)
+        listed, excuse = ", ".join(map(repr, suspects)), None
+        try:
+            for task, why in self._one_by_one(stretch, before):
+                excuse = excuse or (why and f"its step differs, and {task!r} could not be judged")
+                yield task, why
+        except _Inseparable as error:
+            raise _Stop.differing(verdict, _UNKNOWN.format(error, listed), suspects=suspects) from None
+        if not excuse:
+            raise _Stop.differing(verdict, (_FUSION if suspects[1:] else _WAY).format(listed), suspects=suspects)
+        yield from ((task, excuse) for task in suspects)
+
+    def _one_by_one(self, stretch: Stretch, image: Image) -> Iterator[tuple[str, str | None]]:
+        """Likewise, with each task run as it was written. It changes `image`, and nothing of the plan's."""
+        for part in stretch.parts:
+            judge = Judge(Stretch(part._calls, (part,)), self.reference)
+            before = image.copy(judge.views)
+            try:
+                expected = judge.expected(before)
+                actual = run_alone(part, before, self.queue, self.options)
+            except Fault as fault:
+                raise _Stop(task=fault.task, fault=str(fault)) from None
+            except FatalError:
+                raise
+            except HybridError as error:
+                raise _Inseparable(str(error).partition("\n")[0]) from error
+            if isinstance(verdict := judge.verdict(before, expected, actual), Finding):
+                raise _Stop.differing(verdict, _advice(part, verdict))
+            image.paste(actual)
+            yield part._name, verdict
 
     def report(self, **details: Any) -> Verification:
-        outcomes = [(task, why) for step, why in self.outcomes.items() if not step._implicit for task in step.tasks]
+        outcomes = [each for step, tasks in self.outcomes.items() if not step._implicit for each in tasks.items()]
         missed = (
             step
             for run in self.built.runs
@@ -122,16 +206,16 @@ class _Verifier:
         )
 
 
-def verify(built: Built, queue: Queue, hosts: Mapping[str, NDArray[Any]]) -> Verification:
+def verify(built: Built, queue: Queue, hosts: Mapping[str, NDArray[Any]], options: Options) -> Verification:
     """The Params are set, `hosts` has their arrays that lie on the host, and the device is idle."""
     with contextlib.ExitStack() as resources:
         rehearsal = Rehearsal(queue, built.runs, hosts)
         resources.callback(rehearsal.undo)
-        verifier = _Verifier(built, queue, rehearsal, Reference(resources))
+        verifier = _Verifier(built, queue, options, rehearsal, Reference(resources))
         for run in built.runs:
             try:
                 rehearsal.upload(run)
-                queue.direct(list(verifier.items(run.graph.steps))).execute()
+                queue.direct(list(verifier.items(run.graph.steps, Stretches(run.graph.steps)))).execute()
             except _Stop as stop:
                 return verifier.report(graph=run.graph.name, **stop.details)
             except FatalError as error:

@@ -1,0 +1,71 @@
+"""Pairs what the device runs with the tasks as they were written, and says which arrays the two must agree on."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hybrid.optimizer.liveness import Liveness, temporaries
+from hybrid.planning.steps import Call, ControlCall, RawCall, Step, walk
+from hybrid.view import Storage
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A step, or what lies between its raw launches."""
+
+    calls: tuple[Call, ...]
+    parts: tuple[Step, ...]
+    """The tasks as written. Of a raw task, only its staging copies."""
+    optimised: bool = False
+    lost: Container[Storage] = ()
+    """The temporaries whose contents on the device mean nothing afterwards."""
+
+
+def _as_written(steps: Sequence[Step]) -> tuple[Step, ...]:
+    def descended(step: Step) -> Step:
+        if step._calls and isinstance(call := step._calls[0], ControlCall):
+            return replace(step, _calls=(replace(call, bodies=tuple(map(_as_written, call.bodies))),))
+        return step
+
+    return tuple(descended(part) for step in steps for part in step._parts or [step])
+
+
+def _between_launches(parts: Sequence[Step]) -> list[list[Step]]:
+    groups: list[list[Step]] = [[]]
+    for part in parts:
+        at = next((k for k, call in enumerate(part._calls) if isinstance(call, RawCall)), None)
+        if at is None:
+            groups[-1].append(part)
+        else:
+            groups[-1].append(replace(part, _calls=part._calls[:at]))
+            groups.append([replace(part, _calls=part._calls[at + 1 :])])
+    return groups
+
+
+class Stretches:
+    """One graph's."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._written, self._running = Liveness(), Liveness()
+        self._written.run(_as_written(steps), set())
+        self._running.run(steps, set())
+        uses = (use for step in walk(steps) for call in step._calls for use in call.uses)
+        self._read = {use.view._storage for use in uses if use.usage.reads}
+
+    def of(self, step: Step) -> Iterator[Stretch | RawCall]:
+        """For a step that is no loop or branch."""
+        launches = [call for call in step._calls if isinstance(call, RawCall)]
+        if not launches and not step._parts:
+            yield Stretch(step._calls, (step,))
+            return
+        start = 0
+        for parts, launch in zip(_between_launches(step._parts or [step]), [*launches, None], strict=True):
+            end = step._calls.index(launch) if launch else len(step._calls)
+            running = [Step(step.tasks, step._calls[start:end])]
+            # What the tasks go on to need is worked out from them, so that a store that was wrongly dropped shows.
+            kept = self._written.after(parts) & self._read
+            kept -= temporaries(running) - self._running.after(running)
+            yield Stretch(running[0]._calls, tuple(parts), bool(step._parts), temporaries(parts) - kept)
+            yield from [launch] if launch else ()
+            start = end + 1

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-CARD, CHIP, PITCH = 46, 20, 25
-"""Heights: of a step, of an array, and from one array to the next."""
+CARD, MEMBER, CHIP, PITCH = 46, 16, 20, 25
+"""Heights: of a step, of each task that is listed in it, of an array, and from one array to the next."""
 _GAP, _HEADING, _ARM, _PAD = 20, 40, 18, 10
 _TALLEST = 1400
 """A picture that is taller is cut into columns."""
@@ -27,6 +27,15 @@ class Chip:
     """Equal for the outputs that are one array, which may then share a lane."""
 
 
+@dataclass(frozen=True)
+class Member:
+    """One of the tasks of a fused step, or a line that stands for several."""
+
+    name: str
+    detail: str
+    kind: str | None
+
+
 @dataclass(eq=False)
 class Card:
     """A step, or the head of a loop or a branch."""
@@ -37,6 +46,7 @@ class Card:
     hint: str = ""
     time: str = ""
     share: float | None = None
+    members: list[Member] = field(default_factory=list)
     inputs: list[Chip] = field(default_factory=list)
     """What comes from outside the graph."""
     outputs: list[Chip] = field(default_factory=list)
@@ -44,6 +54,10 @@ class Card:
     """The outputs of other cards that it reads."""
     downloads: dict[Chip, Chip] = field(default_factory=dict)
     arms: list[tuple[str, list[Card]]] = field(default_factory=list)
+
+    @property
+    def text_height(self) -> float:
+        return CARD + MEMBER * len(self.members) + 4 * bool(self.members)
 
 
 @dataclass(frozen=True)
@@ -130,7 +144,7 @@ class Layout:
             top = self.height
             self.height += _PAD * bool(card.arms)
             taps = sum(card in net.sinks for net in self.nets)
-            bottom = self.height + max(CARD, PITCH * len(card.inputs), 10 * taps + 12)
+            bottom = self.height + max(card.text_height, PITCH * len(card.inputs), 10 * taps + 12)
             self.spans[card], self.height = (self.height, bottom), bottom + 2 * bool(card.outputs)
             for chip in sorted(card.outputs, key=lambda chip: chip in self.straight.values()):
                 self.height += PITCH

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from hybrid.tools.canvas import FONTS, arrowhead, box, element, fitted, group, label, measure, path
-from hybrid.tools.diagram import CHIP, PITCH, Card, Chip, Layout, Net, Section
+from hybrid.tools.diagram import CARD, CHIP, MEMBER, PITCH, Card, Chip, Layout, Member, Net, Section
 from hybrid.tools.text import markup
 
 _INK, _MUTED, _LINE, _EDGE, _HEAT = "#1c2430", "#5b6675", "#8591a1", "#d5dae1", "#e5484d"
@@ -52,6 +52,23 @@ def _time_width(card: Card) -> float:
     return measure(card.time, 11, bold=True) + 10 * bool(card.time)
 
 
+def _member_width(member: Member) -> float:
+    return 20 + measure(member.name, 11, bold=True) + measure(member.detail, 11)
+
+
+def _member(member: Member, left: float, middle: float, room: float) -> str:
+    name = fitted(member.name, room - 20 - min(measure(member.detail, 11), room / 2.5), 11, bold=True)
+    detail = fitted(member.detail, room - 20 - measure(name, 11, bold=True), 11)
+    if member.kind is None:
+        return label(left + 14, middle, detail, 11, _MUTED)
+    mark = box(left, middle - 4.5, 9, 9, 2, *_CARDS[member.kind])
+    return (
+        mark
+        + label(left + 14, middle, name, 11, _INK, bold=True)
+        + label(left + room, middle, detail, 11, _MUTED, "end")
+    )
+
+
 class _Column:
     """The part of the strip between two heights. Each column is only as wide as its own contents."""
 
@@ -64,7 +81,8 @@ class _Column:
         self.depth = max((frame.depth + 1 for frame in self.frames), default=0)
         titles = (max(measure(c.title, 13, True) + _time_width(c), measure(c.subtitle, 11)) + 26 for c in layout.cards)
         outputs = (_chip_width(chip) for card in layout.cards for chip in card.outputs)
-        self.card_width = max([min(max([170, *titles]), 300), *outputs])
+        members = (_member_width(member) + 26 for card in layout.cards for member in card.members)
+        self.card_width = max([min(max([170, *titles, *members]), 300), *outputs])
         outside = [chip for card in self.cards for chip in (*card.inputs, *card.downloads.values())]
         self.shore = max((_chip_width(chip) + measure(chip.note, 10) + 8 for chip in outside), default=0)
         """The right edge of the arrays that are outside the graph."""
@@ -153,14 +171,16 @@ class _Column:
             if chip in card.downloads:
                 yield from self._outside(card.downloads[chip], middles[chip], left, False)
             yield _chip(chip, left, middles[chip])
+        head = middle - (card.text_height - CARD) / 2
         yield group(
             card.hint,
             box(self.left, top, self.card_width, bottom - top, 7, *_CARDS[card.kind]),
             label(
-                self.left + 12, middle - 9, fitted(card.title, room - _time_width(card), 13, True), 13, _INK, bold=True
+                self.left + 12, head - 9, fitted(card.title, room - _time_width(card), 13, True), 13, _INK, bold=True
             ),
-            label(self.left + 12, middle + 8, fitted(card.subtitle, room, 11), 11, _MUTED),
-            label(self.right - 12, middle - 9, card.time, 11, _INK, "end", bold=True),
+            label(self.left + 12, head + 8, fitted(card.subtitle, room, 11), 11, _MUTED),
+            label(self.right - 12, head - 9, card.time, 11, _INK, "end", bold=True),
+            *(_member(each, self.left + 12, head + 27 + MEMBER * k, room) for k, each in enumerate(card.members)),
             "" if card.share is None else box(self.left + 12, bottom - 6.5, room, 3, 1.5, "#fff"),
             box(self.left + 12, bottom - 6.5, max(room * card.share, 2), 3, 1.5, _HEAT) if card.share else "",
         )
@@ -170,7 +190,7 @@ def _legend(layout: Layout, width: float) -> tuple[list[str], float]:
     """Only what the picture has. Also gives its height."""
     cards = layout.cards
     kinds = {thing.kind for c in cards for thing in (*c.inputs, *c.outputs, *c.downloads.values())}
-    kinds |= {card.kind for card in cards}
+    kinds |= {thing.kind or "" for card in cards for thing in (card, *card.members)}
     keys = [(kind, colours, 3 if kind in _CARDS else 5.5, 11) for kind, colours in (_CARDS | _CHIPS).items()]
     keys = [key for key in keys if key[0] in kinds]
     keys += [("time, against the longest step", (_HEAT, _HEAT), 1, 2)] * any(card.share for card in cards)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 
@@ -13,17 +13,17 @@ from hybrid.param import Origin
 from hybrid.planning.byteset import count_runs
 from hybrid.planning.params import Slot
 from hybrid.planning.placement import Inlet, Mirror
-from hybrid.planning.steps import ControlCall, LibraryCall, RawCall, Step
+from hybrid.planning.steps import ControlCall, KernelCall, LibraryCall, RawCall, Step
 from hybrid.planning.transfers import Graph, Traffic
 from hybrid.task import UNLIMITED
-from hybrid.tools.diagram import Card, Chip, Section
+from hybrid.tools.diagram import Card, Chip, Member, Section
 from hybrid.tools.drawing import draw
 from hybrid.tools.leeway import Argument, arguments
 from hybrid.tools.text import counted, duration, visible
 from hybrid.tools.timings import ONCE, Profile, Timing
 from hybrid.view import Memory, Storage, View, byte_range, describe, format_bytes, identity, overlaps
 
-MOST_INPUTS = 6
+MOST_INPUTS = MOST_MEMBERS = 6
 _DECLARED = "declared copies", "no task of this graph makes them"
 _WHOLE = "copies of whole arrays", "once for all the chunks"
 
@@ -57,6 +57,8 @@ def _chip(name: str, view: View, params: Container[str]) -> Chip:
 
 
 def _card(step: Step) -> Card:
+    if step.tasks[1:]:
+        return _fused_card(step)
     calls = step._calls
     main = [call for call in calls if isinstance(call, (LibraryCall, RawCall, ControlCall))] or calls[:1]
     kinds = {LibraryCall: "library call", RawCall: "CUDA kernel", ControlCall: "loop or branch"}
@@ -64,10 +66,47 @@ def _card(step: Step) -> Card:
     subtitle = ", ".join(dict.fromkeys(call.title for call in main)) or "nothing to do"
     if len(calls) > 1:
         subtitle += f" · {len(calls)} calls"
-    hint = "\n".join([*map(visible, step.tasks), *(call.title for call in calls)])
+    hint = "\n".join([visible(step._name), *(call.title for call in calls)])
     if step._implicit:
         subtitle = "added by the plan"
-    return Card(" + ".join(step.tasks), subtitle, "fused tasks" if len(step.tasks) > 1 else kind, hint)
+    return Card(step._name, subtitle, kind, hint)
+
+
+def _fused_card(step: Step) -> Card:
+    """It says what runs, and under that what was written."""
+    members = [Member(card.title, card.subtitle, card.kind) for card in map(_card, step._parts)]
+    kernels = sum(isinstance(call, KernelCall) for call in step._calls)
+    running = [*dict.fromkeys(call.title for call in step._calls if not isinstance(call, KernelCall))]
+    subtitle = ", ".join(running + [counted(kernels, "kernel")] * bool(kernels))
+    stored = {use.view._storage for call in step._calls for use in call.uses if use.usage.writes}
+    given = (argument for part in step._parts for argument in arguments(part) if argument.writes)
+    gone = {each.view._storage: each for each in given if each.view._storage not in stored}
+    lines = [*map(visible, step.tasks), subtitle]
+    lines += [f"never stored: {visible(each.name)} of {each.task!r}, {describe(each.view)}" for each in gone.values()]
+    if len(members) > MOST_MEMBERS:
+        members[MOST_MEMBERS - 3 : -2] = [Member("", f"{len(members) - MOST_MEMBERS + 1:,} more tasks", None)]
+    if gone:
+        members.append(Member("", f"{counted(len(gone), 'temporary', 'temporaries')} never stored", None))
+    return Card(f"{len(step.tasks):,} fused tasks", subtitle, "fused tasks", "\n".join(lines), members=members)
+
+
+def _ends(step: Step) -> tuple[list[Argument], list[Argument]]:
+    """The arrays whose earlier values a step needs, and those that it leaves in memory, as its tasks name them."""
+    inputs: dict[Hashable, Argument] = {}
+    outputs: list[Argument] = []
+    made: list[View] = []
+    for part in step._parts or [step]:
+        given = arguments(part)[:: -1 if part._arguments else 1]
+        whole = [use.view for call in part._calls for use in call.uses if use.usage.overwrites]
+        for argument in given:
+            needs = argument.reads or not any(overlaps(argument.view, view) for view in whole)
+            if needs and (argument.reads or argument.writes) and not any(_covers(v, argument.view) for v in made):
+                inputs.setdefault(identity(argument.view), argument)
+        written = [argument for argument in given if argument.writes]
+        outputs = [old for old in outputs if not any(_covers(new.view, old.view) for new in written)] + written
+        made = [argument.view for argument in outputs]
+    stored = {use.view._storage for call in step._calls for use in call.uses if use.usage.writes}
+    return list(inputs.values()), [argument for argument in outputs if argument.view._storage in stored]
 
 
 class _Reader:
@@ -84,7 +123,7 @@ class _Reader:
             self.timings[timing.graph, f"{timing.kind} {timing.name}" if timing._is_copy else timing.name].append(
                 timing
             )
-        self.longest = max((t.seconds for t in (profile.tasks if profile else ()) if t.passes is None), default=0)
+        self.longest = max((t.seconds for t in (profile.steps if profile else ()) if t.passes is None), default=0)
 
     def _timing(self, name: str) -> Timing | None:
         found = self.timings[self.graph, name]
@@ -122,12 +161,9 @@ class _Reader:
         return [self._step(step) for step in steps]
 
     def _step(self, step: Step) -> Card:
-        card, given = _card(step), arguments(step)
-        given = given[::-1] if step._arguments else given
-        whole = [use.view for call in step._calls for use in call.uses if use.usage.overwrites]
-        for argument in given:
-            if argument.reads or (argument.writes and not any(overlaps(argument.view, view) for view in whole)):
-                self._read(card, argument)
+        card, (inputs, outputs) = _card(step), _ends(step)
+        for argument in inputs:
+            self._read(card, argument)
         if len(card.inputs) > MOST_INPUTS:
             hidden = card.inputs[MOST_INPUTS - 1 :]
             card.hint += "".join(f"\n{visible(chip.name)} {chip.detail} {chip.note}" for chip in hidden)
@@ -136,8 +172,8 @@ class _Reader:
         for call in step._calls:
             if isinstance(call, ControlCall):
                 self._bodies(card, call, timing)
-        for argument in given:
-            if argument.writes and not any(w.card is card and _covers(w.view, argument.view) for w in self.writes):
+        for argument in outputs:
+            if not any(w.card is card and _covers(w.view, argument.view) for w in self.writes):
                 card.outputs.append(chip := _chip(argument.name, argument.view, self.params))
                 self.writes = [w for w in self.writes if not _covers(argument.view, w.view)]
                 self.writes.append(_Write(argument.view, chip, card))

@@ -51,6 +51,10 @@ class _Interval:
         )
 
 
+def _kind(step: Step) -> str:
+    return "library" if step._arguments else "kernel"
+
+
 class _Profiler:
     """Times one graph."""
 
@@ -77,7 +81,7 @@ class _Profiler:
         """They must follow a mark, and they end with one."""
         for step in steps:
             start, place, heads = self._last, len(self.intervals), []
-            kind = "library" if step._arguments else "kernel"
+            kind = _kind(step)
             for call in step._calls:
                 item = self.built.commands.get(call)
                 if isinstance(call, ControlCall) and isinstance(item, Control):
@@ -88,7 +92,8 @@ class _Profiler:
                     item = replace(item, bodies=tuple(bodies))
                 yield from (*self.built.poison(call), *([item] if item else ()))
             yield self._mark(within)
-            timing = Timing(step._name, kind, self.run.graph.name, within, 0, 0)
+            kinds = tuple(map(_kind, step._parts)) or (kind,)
+            timing = Timing(step._name, kind, self.run.graph.name, within, 0, 0, tasks=step.tasks, _kinds=kinds)
             timing = replace(timing, compile_seconds=step._cost.seconds, cached=step._cost.cached)
             self.intervals.insert(place, _Interval(timing, start, self._last, heads[0] if heads else None))
 
@@ -180,7 +185,7 @@ def profile(built: Built, queue: Queue, hosts: Mapping[str, NDArray[Any]], optio
             timings += [interval.measured(marks, origin) for interval in profiler.intervals]
     finally:
         device.release(resources.close)
-    note = f"Each run of a task or a copy includes about {duration(min(costs))} for reading the clock"
+    note = f"Each run of a step or a copy includes about {duration(min(costs))} for reading the clock"
     waits = runs[0].recording.nodes is None and not device.uses_host_memory
     note += ", and any wait for the host to launch it." if waits else "."
     return Profile(f"{device} ({device.name})", _total(timings), tuple(timings), note)

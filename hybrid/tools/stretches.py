@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 from hybrid.optimizer.liveness import Liveness, temporaries
@@ -16,7 +16,7 @@ class Stretch:
 
     calls: tuple[Call, ...]
     parts: tuple[Step, ...]
-    """The tasks as written. Of a raw task, only its staging copies."""
+    """The tasks as written. Of a raw task, only the staging copies that are fused with others."""
     optimised: bool = False
     lost: Container[Storage] = ()
     """The temporaries whose contents on the device mean nothing afterwards."""
@@ -40,13 +40,16 @@ def _between_launches(parts: Sequence[Step]) -> list[list[Step]]:
         else:
             groups[-1].append(replace(part, _calls=part._calls[:at]))
             groups.append([replace(part, _calls=part._calls[at + 1 :])])
-    return groups
+    raw = {part._name for part in parts if any(isinstance(call, RawCall) for call in part._calls)}
+    kept = ([part for part in group if part._calls or part._name not in raw] for group in groups)
+    return [group * any(part._name not in raw for part in group) for group in kept]
 
 
 class Stretches:
-    """One graph's."""
+    """One graph's. The memory of the `inner` temporaries is theirs for only a part of their step."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[Step], inner: Set[Storage]) -> None:
+        self._inner = inner
         self._written, self._running = Liveness(), Liveness()
         self._written.run(_as_written(steps), set())
         self._running.run(steps, set())
@@ -57,7 +60,7 @@ class Stretches:
         """For a step that is no loop or branch."""
         launches = [call for call in step._calls if isinstance(call, RawCall)]
         if not launches and not step._parts:
-            yield Stretch(step._calls, (step,))
+            yield Stretch(step._calls, (step,), lost=self._inner)
             return
         start = 0
         for parts, launch in zip(_between_launches(step._parts or [step]), [*launches, None], strict=True):
@@ -66,6 +69,7 @@ class Stretches:
             # What the tasks go on to need is worked out from them, so that a store that was wrongly dropped shows.
             kept = self._written.after(parts) & self._read
             kept -= temporaries(running) - self._running.after(running)
+            kept -= (kept & self._inner) - temporaries([Step(step.tasks, step._calls[end:])])
             yield Stretch(running[0]._calls, tuple(parts), bool(step._parts), temporaries(parts) - kept)
             yield from [launch] if launch else ()
             start = end + 1

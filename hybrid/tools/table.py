@@ -15,15 +15,22 @@ _WORTH_A_RATE = 1 << 16
 """A smaller copy's time is all latency."""
 _LEFT = 2
 """The columns of text, which come first."""
+FUSED = "Fused tasks run as one step, which has one time. For a time each, use graph.pin(...) or optimize=False."
+
+
+def _indent(timing: Timing) -> str:
+    return "  " * (len(timing.within) + 1)
 
 
 def _row(timing: Timing, whole: float) -> list[str]:
     kind = timing.kind
     if timing.passes is not None:
         kind += f", {counted(timing.passes, 'pass', 'passes')}" if kind == "loop" else f", {timing.passes:,} taken"
+    if timing.tasks[1:]:
+        kind = f"{len(timing.tasks):,} fused"
     origin = " (cached)" if timing.cached else ""
     return [
-        "  " * (len(timing.within) + 1) + visible(timing.name),
+        _indent(timing) + visible(timing.tasks[0] if timing.tasks else timing.name),
         kind,
         f"{timing.count:,}",
         duration(timing.seconds) if timing.count else "",
@@ -43,6 +50,7 @@ def _rows(profile: Profile) -> list[list[str]]:
             graph = timing.graph
             rows.append([visible(graph), "graph", *[""] * (len(_HEADINGS) - 2)])
         rows.append(_row(timing, profile.seconds))
+        rows += [[f"{_indent(timing)}+ {visible(task)}", *[""] * (len(_HEADINGS) - 1)] for task in timing.tasks[1:]]
     kept = [k for k in range(len(_HEADINGS)) if any(row[k] for row in rows)]
     return [[row[k] for k in kept] for row in (list(_HEADINGS), *rows)] if rows else []
 
@@ -54,6 +62,10 @@ def _summary(profile: Profile) -> str:
     )
 
 
+def _notes(profile: Profile) -> list[str]:
+    return [FUSED] * any(step.tasks[1:] for step in profile.steps) + [profile._note]
+
+
 def text(profile: Profile) -> str:
     rows = _rows(profile)
     widths = [max(map(cells, column)) for column in zip(*rows, strict=True)]
@@ -63,7 +75,7 @@ def text(profile: Profile) -> str:
         return cell + gap if k < _LEFT else gap + cell
 
     lines = ("  ".join(padded(k, cell) for k, cell in enumerate(row)).rstrip() for row in rows)
-    return "\n".join([_summary(profile), *lines, profile._note])
+    return "\n".join([_summary(profile), *lines, *_notes(profile)])
 
 
 def html(profile: Profile) -> str:
@@ -79,5 +91,5 @@ def html(profile: Profile) -> str:
     )
     return (
         f"<div><p><b>{markup(_summary(profile))}</b></p><table>{''.join(lines)}</table>"
-        f"<p><small>{markup(profile._note)}</small></p></div>"
+        f"<p><small>{'<br>'.join(map(markup, _notes(profile)))}</small></p></div>"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ ONCE = " (once)"
 
 @dataclass(frozen=True)
 class Timing:
-    """One task or copy, over a whole execution."""
+    """One task, step or copy, over a whole execution."""
 
     name: str
     kind: str
@@ -36,6 +36,10 @@ class Timing:
     """What building the plan spent on it: tracing, compiling or reading the cache, and a library's planning."""
     cached: bool | None = None
     """Whether the disk cache had all that was looked for, or None if nothing was."""
+    tasks: tuple[str, ...] = ()
+    """All the tasks that these figures cover. The optimiser may have made one step of several."""
+    _kinds: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """Of each of them."""
     _spans: tuple[tuple[float, float], ...] = field(default=(), repr=False, compare=False)
     """The start and the length of its first runs, in seconds."""
 
@@ -50,13 +54,22 @@ class Profile:
 
     device: str
     seconds: float
-    """The sum of the copies and of the tasks that are in no loop or branch."""
+    """The sum of the copies and of the steps that are in no loop or branch."""
     _timings: tuple[Timing, ...]
     _note: str
     """How the times were taken."""
 
     @property
     def tasks(self) -> tuple[Timing, ...]:
+        """One for each task, by its own name. Tasks that share a step each have the figures of all of it."""
+        return tuple(
+            replace(step, name=name, kind=kind)
+            for step in self.steps
+            for name, kind in zip(step.tasks, step._kinds, strict=True)
+        )
+
+    @property
+    def steps(self) -> tuple[Timing, ...]:
         """In order, each loop or branch before its body."""
         return tuple(timing for timing in self._timings if not timing._is_copy)
 
@@ -67,11 +80,13 @@ class Profile:
     def to_dict(self) -> dict[str, Any]:
         """Dictionaries, lists, text and numbers, as JSON takes them."""
         names = [each.name for each in fields(Timing) if not each.name.startswith("_")]
-        tasks, transfers = (
-            [{name: getattr(timing, name) for name in names} | {"within": list(timing.within)} for timing in timings]
-            for timings in (self.tasks, self.transfers)
-        )
-        return {"device": self.device, "seconds": self.seconds, "tasks": tasks, "transfers": transfers}
+
+        def plain(timing: Timing) -> dict[str, Any]:
+            lists = {"within": list(timing.within), "tasks": list(timing.tasks)}
+            return {name: getattr(timing, name) for name in names} | lists
+
+        groups = {group: list(map(plain, getattr(self, group))) for group in ("tasks", "steps", "transfers")}
+        return {"device": self.device, "seconds": self.seconds, **groups}
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline in Chrome's trace format, which Perfetto opens too."""

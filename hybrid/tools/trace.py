@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from hybrid.tools.table import FUSED
+
 if TYPE_CHECKING:
     from hybrid.tools.timings import Profile, Timing
 
 MOST_RUNS = 1000
-"""How many runs of each task the trace shows. The totals count them all."""
+"""How many runs of each step the trace shows. The totals count them all."""
 
 
 def _event(timing: Timing, run: int, start: float, length: float) -> dict[str, Any]:
     details: dict[str, Any] = {"graph": timing.graph}
     details |= {"run": run, "runs": timing.count} if timing.within else {}
     details |= {"bytes": timing.bytes} if timing._is_copy else {}
+    details |= {"tasks": list(timing.tasks), "note": FUSED} if timing.tasks[1:] else {}
     return {
         "name": f"{timing.kind} {timing.name}" if timing._is_copy else timing.name,
         "cat": timing.kind,

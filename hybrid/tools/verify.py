@@ -140,6 +140,9 @@ class _Verifier:
 
     def _stretch(self, stretch: Stretch, name: str) -> Iterator[tuple[str, str | None]]:
         """Each of its tasks that does not differ, and why it could not be judged."""
+        if not stretch.parts:
+            self._run(stretch.calls, name)
+            return
         judge, device = Judge(stretch, self.reference), self.queue.device
         before = Image(judge.views, self._locate).fetch(device)
         try:
@@ -215,7 +218,8 @@ def verify(built: Built, queue: Queue, hosts: Mapping[str, NDArray[Any]], option
         for run in built.runs:
             try:
                 rehearsal.upload(run)
-                queue.direct(list(verifier.items(run.graph.steps, Stretches(run.graph.steps)))).execute()
+                stretches = Stretches(run.graph.steps, built.arena.timeline.inner)
+                queue.direct(list(verifier.items(run.graph.steps, stretches))).execute()
             except _Stop as stop:
                 return verifier.report(graph=run.graph.name, **stop.details)
             except FatalError as error:

@@ -53,12 +53,12 @@ def _time_width(card: Card) -> float:
 
 
 def _member_width(member: Member) -> float:
-    return 20 + measure(member.name, 11, bold=True) + measure(member.detail, 11)
+    return 28 + measure(member.name, 11, bold=True) + measure(member.detail, 11)
 
 
 def _member(member: Member, left: float, middle: float, room: float) -> str:
-    name = fitted(member.name, room - 20 - min(measure(member.detail, 11), room / 2.5), 11, bold=True)
-    detail = fitted(member.detail, room - 20 - measure(name, 11, bold=True), 11)
+    name = fitted(member.name, room - 28 - min(measure(member.detail, 11), room / 2.5), 11, bold=True)
+    detail = fitted(member.detail, room - 28 - measure(name, 11, bold=True), 11)
     if member.kind is None:
         return label(left + 14, middle, detail, 11, _MUTED)
     mark = box(left, middle - 4.5, 9, 9, 2, *_CARDS[member.kind])

@@ -89,7 +89,8 @@ class _Profiler:
                     for body in call.bodies:
                         heads.append(len(self.rooms))
                         bodies.append((self._mark(inside), *self._steps(body, inside)))
-                    item = replace(item, bodies=tuple(bodies))
+                    # Marks do not heed an unrolled loop's gate, and would count the iterations that do nothing.
+                    item = replace(item, bodies=tuple(bodies), unroll=1)
                 yield from (*self.built.poison(call), *([item] if item else ()))
             yield self._mark(within)
             kinds = tuple(map(_kind, step._parts)) or (kind,)

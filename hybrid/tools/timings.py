@@ -37,7 +37,7 @@ class Timing:
     cached: bool | None = None
     """Whether the disk cache had all that was looked for, or None if nothing was."""
     tasks: tuple[str, ...] = ()
-    """All the tasks that these figures cover. The optimiser may have made one step of several."""
+    """All the tasks of its step, of which the optimiser may have fused several."""
     _kinds: tuple[str, ...] = field(default=(), repr=False, compare=False)
     """Of each of them."""
     _spans: tuple[tuple[float, float], ...] = field(default=(), repr=False, compare=False)
@@ -46,6 +46,11 @@ class Timing:
     @property
     def _is_copy(self) -> bool:
         return self.kind in ("upload", "download")
+
+    def _shares(self) -> list[Timing]:
+        ways = len(self.tasks)
+        share = replace(self, seconds=self.seconds / ways, compile_seconds=self.compile_seconds / ways)
+        return [replace(share, name=name, kind=kind) for name, kind in zip(self.tasks, self._kinds, strict=True)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,12 +66,8 @@ class Profile:
 
     @property
     def tasks(self) -> tuple[Timing, ...]:
-        """One for each task, by its own name. Tasks that share a step each have the figures of all of it."""
-        return tuple(
-            replace(step, name=name, kind=kind)
-            for step in self.steps
-            for name, kind in zip(step.tasks, step._kinds, strict=True)
-        )
+        """One for each task, by its own name. Fused tasks get equal shares of their step's times, so sums hold."""
+        return tuple(timing for step in self.steps for timing in step._shares())
 
     @property
     def steps(self) -> tuple[Timing, ...]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.build import Built
@@ -15,15 +16,17 @@ from hybrid.devices.commands import Command, Control, Item, present
 from hybrid.devices.queue import Queue
 from hybrid.errors import FatalError, HybridError, blame, locate
 from hybrid.options import Options
-from hybrid.planning.steps import Call, ControlCall, KernelCall, RawCall, Step, by_value, walk
+from hybrid.param import Origin
+from hybrid.planning.params import Slot
+from hybrid.planning.steps import Call, ControlCall, KernelCall, RawCall, Step, walk
 from hybrid.tools.alone import run_alone
-from hybrid.tools.image import Image
+from hybrid.tools.image import Bytes, Image
 from hybrid.tools.judge import Finding, Judge
 from hybrid.tools.reference import Fault, Reference
 from hybrid.tools.rehearsal import Rehearsal
 from hybrid.tools.stretches import Stretch, Stretches
 from hybrid.tools.verification import Verification
-from hybrid.view import Memory, View
+from hybrid.view import Memory, Scratch, View, address_of
 
 _RAW = "the CPU cannot run a hy.CudaKernel"
 _KERNEL = (
@@ -34,8 +37,8 @@ _CONTEXT = "Check the kernel for a missing barrier, or for threads that write on
 _LIBRARY = "The library and its provider's NumPy reference disagree. Report the call to the provider's authors."
 _SPOILED = "The task should only read this array."
 _FUSION = (
-    "Each of these tasks agrees when it runs alone, so their fusion is at fault.\n"
-    "Keep them apart with graph.pin({}), and report the graph to Hybrid."
+    "Each task agrees when it runs alone. Check that no iteration of a hy.parallel loop uses what another writes.\n"
+    "If none does, their fusion is at fault: keep them apart with graph.pin({}), and report the graph to Hybrid."
 )
 _WAY = (
     "The task agrees when it runs as written, so the optimiser's version of it is at fault.\n"
@@ -75,19 +78,24 @@ class _Verifier:
         self.outcomes: dict[Step, dict[str, str | None]] = {}
         """For each task that has run, why it could not be judged, if ever it could not."""
         self.passes: dict[ControlCall, int] = {}
-        views = (use.view for run in built.runs for _, call in run.graph.calls() for use in call.uses)
-        self.anchors = {self._anchor(view): view for view in views if view.size}
-
-    @staticmethod
-    def _anchor(view: View) -> Hashable:
-        return (view._storage, view._offset) if by_value(view) else view._storage
+        self.used = {use.view._storage for run in built.runs for _, call in run.graph.calls() for use in call.uses}
+        self.scalars: dict[str, Bytes] = {}
 
     def _locate(self, view: View) -> int:
-        """A Param's place is kept up to date only for the views that the optimised calls use."""
-        if isinstance(view._storage, Memory):
+        """Also for an array or a Param that the optimiser has dropped, perhaps wrongly, and that so has no cell."""
+        storage, values = view._storage, self.built.settings.current
+        if isinstance(storage, Origin) and view.size:
+            if storage.name not in self.scalars:
+                self.scalars[storage.name] = np.frombuffer(values[storage.name], np.uint8).copy()
+            return address_of(self.scalars[storage.name]) + view._offset
+        if isinstance(storage, Slot):
+            return int(values[storage.name]) + view._offset - storage.skew
+        if isinstance(storage, Memory):
             return view._offset
-        anchor = self.anchors.get(self._anchor(view))
-        return 0 if anchor is None else present(self.built.address(anchor)) + view._offset - anchor._offset
+        if not view.size or (isinstance(storage, Scratch) and storage not in self.used):
+            return 0
+        address = present(self.built.address(view))
+        return address if address != view._offset else 0
 
     def items(self, steps: Sequence[Step], stretches: Stretches, loops: tuple[ControlCall, ...] = ()) -> Iterator[Item]:
         for step in steps:

@@ -177,7 +177,9 @@ def test_other_tasks_run_once_before_or_after_the_chunks(checked):
     with hy.ExecutionPlan(graph, batch=batch_of(x, out), checked=checked) as plan:
         before = w.copy()
         plan.execute()
-        assert [step.tasks for step in plan.steps] == [("double0",), ("moved",), ("weigh1",), ("add2",), ("add3",)]
+        fused = [("double0", "moved"), ("weigh1",), ("add2", "add3")]
+        apart = [(task,) for tasks in fused for task in tasks]
+        assert [step.tasks for step in plan.steps] == (apart if checked else fused)
     assert out.tolist() == weighed(x, 2 * before).tolist()
     assert (count.tolist(), w.tolist()) == ((2 * before + 1).tolist(), (before + 1).tolist())
 
@@ -202,7 +204,7 @@ def test_temporaries_are_streamed_along_and_memory_is_bounded():
 
     rows = 100_003
     x, out, scratch = vector(rows), np.zeros(rows, np.float32), hy.temp(rows, np.float32)
-    graph = graph_of((ramp, x, scratch), (double, x, out), (add, scratch, out))
+    graph = graph_of((ramp, x, scratch), (double, x, out), (add, scratch, out)).pin("ramp0")
     with pytest.raises(hy.HybridError, match="memory_limit"):
         hy.ExecutionPlan(graph, memory_limit="70KB")
     with hy.ExecutionPlan(graph, batch="64KB", memory_limit="70KB") as plan:

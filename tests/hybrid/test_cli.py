@@ -65,7 +65,8 @@ def test_demo(hybrid, device):
     status, out, err = hybrid("demo")
     assert status == 0, err
     assert out.startswith(f"Device: {device} ") and out.splitlines()[-1].startswith("OK: the result matches NumPy")
-    assert "nvidia/cublas/gemm" in out and "later executions" in out and "float64" not in out
+    assert any(f"    nvidia/{call}: reads" in out for call in ("cublas/gemm", "cublaslt/matmul", "cutlass/gemm"))
+    assert "later executions" in out and "float64" not in out
     assert ("one CUDA Graph" in out) == (device.kind == "cuda")
 
 

@@ -30,8 +30,9 @@ def test_a_loop_tests_first_and_stops_at_its_cap(cuda_graph):
             plan.execute()
             assert (count[0], left[0], flag[0] != 0) == (passes, wanted - passes, wanted > 10)
             assert total.tolist() == (passes * numbers()).tolist()
-        assert [step.tasks for step in plan.steps] == [("loop",), ("add",), ("count",)]
-        assert "while the flag is set, at most 10 times:\n      step 2: 'add'" in plan.explain()
+        assert [step.tasks for step in plan.steps] == [("loop",), ("add", "count")]
+        unrolled = ", 8 iterations in each pass" * (cuda_graph and plan.device.overlaps_launches)
+        assert f"while the flag is set, at most 10 times{unrolled}:\n      step 2: 'add', 'count'" in plan.explain()
 
 
 @both_modes

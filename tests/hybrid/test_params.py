@@ -56,18 +56,20 @@ def test_a_scalar_holds_for_one_execution_and_compiles_nothing(cuda_graph, build
     assert builds == ["scale"]
 
 
-@pytest.mark.parametrize("tasks", [2, 6])
-def test_a_scalar_reaches_every_task_of_every_graph(tasks):
+@pytest.mark.parametrize(("tasks", "pinned"), [(2, True), (6, True), (6, False)])
+def test_a_scalar_reaches_every_task_of_every_graph(tasks, pinned):
     x, factor = numbers(), hy.Param("any name, even self", 1.0)
     graphs = hy.TaskGraph("a"), hy.TaskGraph("b")
     for graph in graphs:
         for k in range(tasks):
             graph.task(f"scale {k}", scale, x, factor, x)
+        if pinned:
+            graph.pin(*(f"scale {k}" for k in range(tasks)))
     with hy.ExecutionPlan(*graphs) as plan:
         plan.execute(**{factor.name: 2})
         plan["b"].execute(**{factor.name: 0.5})
         plan["a"].execute()
-        assert len(plan.steps) == 2 * tasks
+        assert len(plan.steps) == (2 * tasks if pinned else 2)
     assert x.tolist() == (numbers() * 2**tasks).tolist()
 
 
@@ -259,7 +261,7 @@ def test_what_stays_on_the_device_survives_other_layouts(builds):
         plan.transfer_to_host(total)
     assert total.tolist() == (2 * expected).tolist()
     assert out.tolist() == (2 * numbers()).tolist()
-    assert builds == ["add", "weights"]
+    assert builds == ["add+weights"]
 
 
 GAIN = 2

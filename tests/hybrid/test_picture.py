@@ -84,7 +84,7 @@ def test_it_shows_tasks_arrays_copies_and_params_in_order():
     weights, (a,) = numbers(), temps(1)
     graph = hy.TaskGraph("my graph").transfer_to_device(weights, mode=hy.FIRST_EXECUTION)
     graph.task("twice", double, hy.Param("batch", numbers()), a).task("bias", add, weights, a)
-    with hy.ExecutionPlan(graph.library_task("result", move, a, blank())) as plan:
+    with hy.ExecutionPlan(graph.library_task("result", move, a, blank()).pin("bias")) as plan:
         picture = Picture(plan.svg())
         assert plan._repr_svg_() == plan.svg()
     assert picture["twice"].bottom < picture["bias"].top < picture["result"].top
@@ -97,6 +97,38 @@ def test_it_shows_tasks_arrays_copies_and_params_in_order():
     assert plan._repr_svg_() is None
     with pytest.raises(hy.GraphError, match="closed"):
         plan.svg()
+
+
+def test_a_fused_step_is_one_card_with_its_tasks_and_only_the_arrays_that_are_stored():
+    a, b, c = temps(3)
+    graph = hy.TaskGraph("g").library_task("start", move, numbers(), a).library_task("other", move, a, blank())
+    graph.task("<twice>", double, a, b).task("bias", add, numbers(), b).task("again", double, b, c)
+    graph.library_task("between", move, a, blank()).library_task("end", move, c, blank())
+    with hy.ExecutionPlan(graph) as plan:
+        plan.profile()
+        picture = Picture(plan.svg())
+    title, subtitle, time, *members = picture["<twice>"].texts
+    assert (title, subtitle) == ("3 fused tasks", "1 kernel") and re.fullmatch(r"[\d.]+ .?s", time)
+    assert members == [
+        *("<twice>", "kernel double", "bias", "kernel add", "again", "kernel double"),
+        "1 temporary never stored",
+    ]
+    assert picture.joined("start", "<twice>") and picture.joined("<twice>", "end")
+    assert "total" not in picture.text and sum(text.startswith("upload") for text in picture.text) == 2
+
+
+def test_a_long_fused_step_names_all_its_tasks_under_the_pointer():
+    x, graph, names = numbers(), hy.TaskGraph("g"), [f"task {k}" for k in range(12)]
+    for name in names:
+        graph.task(name, double, x, x)
+    card = draw(graph)["task 0"]
+    assert [text for text in card.texts if "task" in text] == [
+        "12 fused tasks",
+        *names[:3],
+        "7 more tasks",
+        *names[-2:],
+    ]
+    assert card.hint.splitlines()[:12] == names
 
 
 def test_lines_join_each_reader_to_the_last_writer():

@@ -49,7 +49,8 @@ def test_bad_lists_of_graphs():
 
 def test_a_plan_describes_itself(device):
     x = numbers()
-    with hy.ExecutionPlan(pipeline(x, blank()).persist_on_device(x), moving(blank(0), blank(0))) as plan:
+    graph = pipeline(x, blank()).persist_on_device(x).pin("twice")
+    with hy.ExecutionPlan(graph, moving(blank(0), blank(0))) as plan:
         assert plan.device is device
         assert [step.tasks for step in plan.steps] == [("twice",), ("sum",), ("move",)]
         text = plan.explain()

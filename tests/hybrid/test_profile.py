@@ -1,6 +1,7 @@
 """`plan.profile()` is one real execution, with a time for each task and copy."""
 
 import json
+import re
 import time
 from html.parser import HTMLParser
 
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 
 import hybrid as hy
+from hybrid.providers import cublas
 from tests.hybrid.toys import add, blank, double, gather, move, numbers
+from tests.optimizer.test_libraries import apply, choosing
 
 
 def count_down(left, flag):
@@ -64,13 +67,46 @@ def test_the_time_goes_to_the_task_that_took_it(device):
     graph = hy.TaskGraph("g")
     for k, name in enumerate(["before", "slow", "after"]):
         graph.task(name, churn, turns[k : k + 1].copy(), np.zeros(1, np.uint32))
-    with hy.ExecutionPlan(graph) as plan:
+    with hy.ExecutionPlan(graph.pin("slow")) as plan:
         plan.execute()
         start = time.perf_counter()
         profile = plan.profile()
         elapsed = time.perf_counter() - start
     before, slow, after = (timing.seconds for timing in profile.tasks)
     assert max(before, after, 0.005) < slow < profile.seconds < elapsed
+
+
+def test_fused_tasks_keep_their_names_and_share_their_steps_time(tmp_path):
+    a, y, total, on = np.eye(8, dtype=np.float32), hy.temp(8, np.float32), blank(), np.ones(1, np.int32)
+    body = hy.TaskGraph("body").task("twice", double, numbers(), y).task("<i>add</i>", add, y, total)
+    graph = hy.TaskGraph("g").loop_while("loop", on, body, max_iterations=11)
+    graph.library_task("product", cublas.gemm, total[None], a, y.reshape(1, 8))
+    graph.task("bias", add, numbers(), y).task("end", apply, lambda v: max(v, 0), y, out := blank())
+    with choosing(lambda ways: ways[0]), hy.ExecutionPlan(graph) as plan:
+        profile = plan.profile()
+        assert [step.tasks for step in profile.steps] == [step.tasks for step in plan.steps]
+    assert out.tolist() == (23 * numbers()).tolist()
+    looped, layer = ("twice", "<i>add</i>"), ("product", "bias", "end")
+    assert [(t.name, t.kind, t.count, t.tasks) for t in profile.tasks] == [
+        ("loop", "loop", 1, ("loop",)),
+        *((name, "kernel", 11, looped) for name in looped),
+        ("product", "library", 1, layer),
+        *((name, "kernel", 1, layer) for name in layer[1:]),
+    ]
+    tasks = {timing.name: timing for timing in profile.tasks}
+    for step in profile.steps:
+        assert step.seconds > 0 and sum(tasks[name].seconds for name in step.tasks) == pytest.approx(step.seconds)
+        assert sum(tasks[name].compile_seconds for name in step.tasks) == pytest.approx(step.compile_seconds)
+    data = json.loads(json.dumps(profile.to_dict()))
+    assert [step["tasks"] for step in data["steps"]] == [["loop"], list(looped), list(layer)]
+    assert [task["name"] for task in data["tasks"]] == list(tasks)
+
+    assert re.search(
+        r"\n    twice +2 fused +11 .*\n    \+ <i>add</i>\n  product +3 fused .*\n  \+ bias\n", str(profile)
+    )
+    assert "graph.pin" in str(profile) and "<i>" not in profile._repr_html_()
+    fused = [(e["name"], e["args"]["tasks"]) for e in events(profile, tmp_path) if "tasks" in e["args"]]
+    assert fused == [("twice+<i>add</i>", list(looped))] * 11 + [("product+bias+end", list(layer))]
 
 
 def test_loops_and_branches_have_counts_totals_and_nested_events(tmp_path):
@@ -192,7 +228,7 @@ def test_names_stay_text_in_the_table_the_data_and_the_trace(tmp_path):
 def test_times_are_the_devices_and_not_the_hosts():
     x, graph = hy.zeros(8, np.float32), hy.TaskGraph("g")
     for k in range(50):
-        graph.task(f"t{k}", double, x, x)
+        graph.task(f"t{k}", double, x, x).pin(f"t{k}")
     with hy.ExecutionPlan(graph) as plan:
         assert min(np.median([timing.seconds for timing in plan.profile().tasks]) for _ in range(3)) < 5e-6
 

@@ -226,7 +226,7 @@ def test_any_layout_gives_the_result_of_a_clean_one(gpu, layout):
     text = axpy(gpu, view(x_there), view(y_there))
     np.testing.assert_array_equal(y_there.numpy(), expected)
     staged = ["of parameter 2", "of parameter 3", "into parameter 3"] * (layout not in ("0-d", "empty"))
-    assert re.findall(r"staging copy (.*) \(layout\)", text) == staged
+    assert re.findall(r"staging copy (.*?) \(layout\)", text) == staged
     axpy(gpu, view(x), view(y))
     np.testing.assert_array_equal(y, expected)
     np.testing.assert_array_equal(x, counting(48))

@@ -10,11 +10,13 @@ import pytest
 
 import hybrid as hy
 import hybrid.build
+from hybrid import registry
 from hybrid.devices.cpu import CpuQueue
 from hybrid.jit import ir, ops
 from hybrid.provider import Access, Argument, Operation, Prepared, operation
 from hybrid.providers import cublas, cublaslt, cudnn, cufft, cusparse
 from tests.hybrid.toys import Copies, Mover, MoverContext, add, blank, double, gather, move, moving, numbers
+from tests.optimizer.test_libraries import add_bias, apply, choosing, gelu_tanh
 
 SCALE = 3
 
@@ -41,7 +43,10 @@ def count_down(left, flag):
 
 @pytest.fixture
 def miscompile(monkeypatch):
-    """Makes the compiler pass what the named task stores through `change(value, indices)`."""
+    """Makes the compiler pass what the named task or step stores through `change(value, indices)`.
+
+    A task's fault is in any kernel that it is fused into, too.
+    """
 
     def plant(task, change):
         generate = hybrid.build.generate
@@ -50,7 +55,7 @@ def miscompile(monkeypatch):
             return [replace(stmt, values=(change(*stmt.values, stmt.indices),)) if isinstance(stmt, ir.Store) else stmt]
 
         def faulty(traced, name, target, **options):
-            if name == task:
+            if task in (name, *name.split("+")):
                 function = replace(traced.function, body=ir.transform(traced.function.body, wrong))
                 traced = replace(traced, function=function)
             return generate(traced, name, target, **options)
@@ -111,17 +116,110 @@ def test_a_correct_plan_agrees():
     assert str(report) == repr(report) == "2 tasks agree with the CPU."
 
 
-def test_it_names_the_first_task_that_differs_and_one_wrong_element(miscompile):
-    miscompile("second", sixteen_becomes_seventeen)
+def three_doublings(out):
     a, b = hy.temp(8, np.float32), hy.temp(8, np.float32)
     graph = hy.TaskGraph("g").task("first", double, numbers(), a).task("second", double, a, b)
-    report = verify(graph.task("third", double, b, blank()))
-    assert not report
+    return graph.task("third", double, b, out)
+
+
+@pytest.mark.parametrize(("pinned", "steps"), [((), 1), (("second",), 3)])
+def test_it_names_the_first_task_that_differs_and_one_wrong_element(miscompile, pinned, steps):
+    miscompile("second", sixteen_becomes_seventeen)
+    with hy.ExecutionPlan(three_doublings(blank()).pin(*pinned)) as plan:
+        report = plan.verify()
+        assert len(plan.steps) == steps
+    assert not report and report.suspects == ()
     assert (report.task, report.graph, report.checked, report.passes) == ("second", "g", ("first",), ())
     assert (report.argument, report.index, report.actual, report.expected) == ("out", (3,), 17, 16)
     assert (report.count, report.largest_error) == (1, 1) and 0 < report.tolerance < 1e-4
     assert "'second'" in str(report) and "out[3] is 17.0, but should be 16.0" in str(report)
     assert "1 of 8 elements differs" in str(report)
+
+
+def test_a_fault_of_the_fusion_itself_is_laid_to_the_step(miscompile):
+    miscompile("first+second+third", sixteen_becomes_seventeen)
+    out = hy.zeros(8, np.float32)
+    report = verify(three_doublings(out))
+    assert (report.task, report.suspects, report.checked) == ("third", ("first", "second", "third"), ())
+    assert (report.argument, report.index, report.actual, report.expected) == ("out", (1,), 17, 16)
+    assert "graph.pin('first', 'second', 'third')" in str(report) and not out.numpy().any()
+    assert verify(three_doublings(out).pin(*report.suspects)).checked == report.suspects
+
+
+def test_a_bad_index_inside_a_fused_step_names_its_task():
+    index, picked = np.arange(8), hy.temp(8, np.float32)
+    graph = hy.TaskGraph("g").task("before", double, numbers(), blank()).task("pick", gather, numbers(), index, picked)
+    with hy.ExecutionPlan(graph.task("after", double, picked, blank())) as plan:
+        assert len(plan.steps) == 1 and plan.verify().checked == ("before", "pick", "after")
+        index[3] = 1 << 40
+        report = plan.verify()
+    assert (report.task, report.checked) == ("pick", ("before",)) and str(1 << 40) in report.fault
+
+
+def test_the_tasks_as_written_get_a_param_that_fusion_has_made_needless():
+    def pick(x, at, out):
+        for i in hy.parallel(len(out)):
+            out[i] = x[at - 20]
+
+    unread = hy.temp(8, np.float32)
+    graph = hy.TaskGraph("g").task("pick", pick, numbers(), hy.Param("at", 21), unread)
+    with hy.ExecutionPlan(graph.task("twice", double, numbers(), blank())) as plan:
+        assert len(plan.steps) == 1 and plan.verify() and plan.verify(at=27)
+        assert "index 8" in plan.verify(at=28).fault
+
+
+def layer(dtype, activation, rows=8, inner=32, hold=np.asarray):
+    x, w, bias = (normal(*shape, dtype=dtype) for shape in ((rows, inner), (inner, 16), (16,)))
+    y, out = hy.temp((rows, 16), dtype), np.zeros((rows, 16), dtype)
+    graph = hy.TaskGraph("g").library_task("product", cublas.gemm, x, w, y).task("bias", add_bias, y, hold(bias))
+    return graph.task("activate", apply, activation, y, out)
+
+
+def relu(value):
+    return max(value, 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activation", "rows", "inner"),
+    [
+        (np.float16, gelu_tanh, 8, 32),
+        pytest.param(np.float32, relu, 8, 2048, marks=pytest.mark.gpu),
+        pytest.param(np.float16, gelu_tanh, 512, 1024, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_roundings_that_an_epilogue_or_another_way_changes_are_no_alarm(dtype, activation, rows, inner):
+    graph, ways = layer(dtype, activation, rows, inner), []
+    with choosing(lambda names: ways.extend(names) or "as written"):
+        assert verify(graph)
+    assert any("epilogue" in way for way in ways)
+    for way in ways:
+        with choosing(lambda _, way=way: way):
+            report = verify(graph)
+        assert report.checked == ("product", "bias", "activate"), (way, report)
+
+
+@pytest.mark.parametrize("hold", [np.asarray, hy.asarray])
+@pytest.mark.parametrize("param", [False, True])
+def test_an_epilogue_that_drops_an_array_is_found(monkeypatch, hold, param):
+    provider = type(registry.find("nvidia/cublas"))
+    absorb = provider.absorb
+
+    def without_bias(self, operation, epilogue):
+        return absorb(self, operation, replace(epilogue, addends=()))
+
+    monkeypatch.setattr(provider, "absorb", without_bias)
+    with choosing(lambda ways: ways[0]):
+        report = verify(layer(np.float16, relu, hold=lambda a: hy.Param("bias", hold(a)) if param else hold(a)))
+    assert (report.task, report.argument, report.suspects) == ("activate", "out", ("product", "bias", "activate"))
+    assert report.tolerance < 0.02 * report.expected and report.largest_error > 0.5
+
+
+def test_a_wrong_way_is_told_from_a_wrong_library(miscompile):
+    miscompile("t", lambda value, at: ops.apply("multiply", value, ops.constant(1.001, value.dtype)))
+    with choosing(lambda ways: next(way for way in ways if "kernel" in way)):
+        report = verify(call(cublas.gemv, normal(8, 32), normal(32), shape=8))
+    assert (report.task, report.suspects, report.argument) == ("t", ("t",), "out")
+    assert "agrees when it runs as written" in str(report) and "graph.pin('t')" in str(report)
 
 
 def test_it_says_in_which_pass_of_which_loops(miscompile):

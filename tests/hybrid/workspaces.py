@@ -62,7 +62,8 @@ class RelayCall(Prepared):
 
 def chain(graph, name, source, out, depth, op=move, **options):
     """Passes `source` to `out` through `depth` temporaries."""
-    arrays = [source, *(hy.temp(out.shape, out.dtype) for _ in range(depth)), out]
+    dtype = str(out.dtype).removeprefix("torch.")
+    arrays = [source, *(hy.temp(out.shape, dtype) for _ in range(depth)), out]
     for k in range(depth + 1):
         graph.library_task(f"{name} {k}", op, arrays[k], arrays[k + 1], **options)
     return graph

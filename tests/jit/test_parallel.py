@@ -298,6 +298,7 @@ def test_offsets_past_32_bits(where):
         .task("rows", write_rows, pool.reshape(-1, 2**16))
         .task("words", write_words, pool.view(np.int32))
         .task("read", read, pool, at, out)
+        .pin("rows", "words", "read")
     )
     with hy.ExecutionPlan(graph, device=where) as plan:
         plan.execute()
@@ -320,9 +321,12 @@ def test_more_than_four_billion_iterations(where):
 
     n = 2**32 + 9
     x, out = hy.temp(n, np.uint8), np.zeros(2, np.int64)
-    with hy.ExecutionPlan(hy.TaskGraph("g").task("fill", fill, x).task("check", check, x, out), device=where) as plan:
-        plan.execute()
-    assert_same(out, [n // 251 * sum(range(251)) + sum(range(n % 251)), (n - 1) // 251 * 251])
+    graph = hy.TaskGraph("g").task("fill", fill, x).task("check", check, x, out)
+    for each in (graph.snapshot(), graph.pin("fill")):  # fused, `x` is never stored
+        out[:] = 0
+        with hy.ExecutionPlan(each, device=where) as plan:
+            plan.execute()
+        assert_same(out, [n // 251 * sum(range(251)) + sum(range(n % 251)), (n - 1) // 251 * 251])
 
 
 @pytest.mark.gpu

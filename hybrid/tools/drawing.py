@@ -190,7 +190,7 @@ def _legend(layout: Layout, width: float) -> tuple[list[str], float]:
     """Only what the picture has. Also gives its height."""
     cards = layout.cards
     kinds = {thing.kind for c in cards for thing in (*c.inputs, *c.outputs, *c.downloads.values())}
-    kinds |= {thing.kind or "" for card in cards for thing in (card, *card.members)}
+    kinds |= {card.kind for card in cards} | {member.kind or "" for card in cards for member in card.members}
     keys = [(kind, colours, 3 if kind in _CARDS else 5.5, 11) for kind, colours in (_CARDS | _CHIPS).items()]
     keys = [key for key in keys if key[0] in kinds]
     keys += [("time, against the longest step", (_HEAT, _HEAT), 1, 2)] * any(card.share for card in cards)

@@ -232,6 +232,17 @@ def test_any_layout_gives_the_result_of_a_clean_one(gpu, layout):
     np.testing.assert_array_equal(x, counting(48))
 
 
+def test_kernels_that_fuse_with_its_staging_are_still_verified(gpu):
+    x, y = (hy.asarray(counting(6, 8), device=gpu).T for _ in "xy")
+    graph = hy.TaskGraph("g").task("before", increment, x).task("raw", AXPY, 2, x, y, 48, grid=hy.Grid(2, 32))
+    with hy.ExecutionPlan(graph.task("after", increment, y), device=gpu) as plan:
+        assert [step.tasks for step in plan.steps] == [("before", "raw", "after")]
+        report = plan.verify()
+        assert report and (report.checked, report.unchecked) == (("before", "after"), ("raw",))
+        plan.execute()
+    np.testing.assert_array_equal(y.numpy(), 3 * counting(6, 8).T + 3)
+
+
 def test_a_broadcast_is_read_and_never_written(gpu):
     x, y = np.broadcast_to(counting(4), (3, 4)), counting(3, 4)
     axpy(gpu, x, y)

@@ -49,6 +49,24 @@ class Hopper(emulator.Emulator):
         return _Queue(self, resources)
 
 
+_UNFUSED = """#include "shim.h"
+template <class T> inline T opaque(T x) { asm("" : "+m"(x)); return x; }
+#undef __fadd_rn
+#undef __dadd_rn
+#define __fadd_rn(a, b) (opaque(a) + (b))
+#define __dadd_rn(a, b) (opaque(a) + (b))
+"""
+
+
+class Contracting(Hopper):
+    """It fuses multiply-add wherever NVRTC may. That takes g++'s optimiser, which hides some races."""
+
+    def compile(self, source, options):
+        text = emulator._translate(source).replace('#include "shim.h"', _UNFUSED)
+        flags = "-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-lm", "-lgcc"
+        return emulator._build(text, *emulator.WATCHED, *flags)
+
+
 @dataclass(frozen=True)
 class _Case(graphs.GraphCase):
     def variants(self, device):
@@ -56,8 +74,8 @@ class _Case(graphs.GraphCase):
 
 
 def failures(seeds):
-    device = Hopper()
     for seed in seeds:
+        device = Contracting() if seed // 2 % 2 else Hopper()
         if failure := graphs.check([_Case(seed, graphs.generate(seed).script)], device)[0]:
             yield f"Seed {seed}, {failure.kind}: {failure.detail}"
 

@@ -18,9 +18,10 @@ from hybrid.fuzz.graphs.script import Argument, Call, Matrix, Ref, Shape, parts
 
 _MOST_ELEMENTS = 4200
 _WIDER = {"float32": "complex64", "float64": "complex128"}
-_LIKED = {"layers": ("gemm", "gemv", "matmul", "conv2d"), "images": ("2d",), "spectra": ("fft",)}
+_LIKED = {"layers": ("gemm", "gemv", "matmul", "conv2d"), "images": ("conv2d",), "spectra": ("fft",)}
 """The library tasks that these themes prefer."""
 _THEMES = {"": 20, "layers": 7, "images": 3, "spectra": 2, "rows": 2, "loops": 4, "moves": 3, "large": 2}
+_THEMES |= {"ways": 8, "reuse": 3}
 _LARGE = (33, 128), (260, 12), (2, 1100), (1, 2500), (4100,), (40, 70), (600, 4)
 """Enough for several blocks, and for each size of team."""
 _NARROWER = {value: key for key, value in _WIDER.items()}
@@ -48,6 +49,7 @@ class Chains:
         self.mixes = functools.partial(dice.chance, dice.pick([0, 0, 0.25]))
         self.theme = dice.weighted(_THEMES)
         self.batch = 0
+        self._liked: tuple[str, ...] = _LIKED.get(self.theme, ())
         self._follow_theme()
         self._apt = False
         """The next tasks are to suit the optimiser: no pin, no change of dtype, and a temporary for each result."""
@@ -78,9 +80,17 @@ class Chains:
             self.shape = self._extent(), dice.pick([1, 2, 4, 5, 8])
         elif self.theme == "moves":
             self.shape = (1 + self._extent(), 1 + self._extent())[: dice.pick([1, 2, 2])]
+        elif self.theme == "ways":
+            form = dice.weighted({f: forms.WAYS[f.function] for f in forms.LIBRARIES if f.function in forms.WAYS})
+            self.libraries, self._liked, self.dtype = 0.6, (form.function,), dice.pick(form.dtypes)
+            self.shape = (*(1 + dice.below(2), 3)[: max(form.rank - 2, 0)], 1 + self._extent(), 1 + self._extent())
+            self.shape, operands.untidy = self.shape[form.rank == 1 :], dice.pick([0, 0.5, 0.9])
+        elif self.theme == "reuse":
+            self.reuses, self.in_place, self.libraries = 0.9, 0.05, dice.pick([0, 0.3])
+            self.shape, operands.untidy = (1 + self._extent(),) * 2, dice.pick([0, 0, 0.2])
         elif self.theme == "large":
             self.shape = dice.pick(_LARGE)
-        calm = self.theme == "spectra" or (self.libraries and not self.theme) or self.dtype not in INEXACT
+        calm = self.theme in ("spectra", "ways") or (self.libraries and not self.theme) or self.dtype not in INEXACT
         operands.poisonous = not calm and dice.chance(0.45 if self.theme in _LIKED else 0.15)
 
     def _extent(self) -> int:
@@ -175,7 +185,8 @@ class Chains:
             keywords |= {"activation": '"relu"'} if dice.chance(odds) else {}
             keywords |= {"padding": str(int("33" in form.operands))} if function.endswith("conv2d") else {}
         elif function.endswith("pool2d"):
-            keywords |= {"window": "3", "stride": "1", "padding": "1"}
+            padding = dice.pick([1, 1, 3])
+            keywords |= {"window": str(2 * padding + 1), "stride": "1", "padding": str(padding)}
         elif function.endswith("_norm"):
             keywords["eps"] = "1.0"
         return keywords
@@ -187,8 +198,8 @@ class Chains:
             suited = [f for f in suited if f.empty or all(x.shape)]
             if self.theme == "rows":
                 suited = [f for f in suited if f.function in forms.BY_ROWS]
-            elif self.theme in _LIKED and table is forms.LIBRARIES and self.dice.chance(0.85):
-                suited = [f for f in suited if f.function.endswith(_LIKED[self.theme])]
+            elif self._liked and table is forms.LIBRARIES and self.dice.chance(0.85):
+                suited = [f for f in suited if f.function.endswith(self._liked)]
             if weights := {f: among[f.function] for f in suited if among and f.function in among}:
                 return self.dice.weighted(weights)
             if suited:
@@ -214,7 +225,7 @@ class Chains:
             elif word in "$!":
                 args.append(operands.scalar(x.dtype if word == "$" else "int64"))
             elif word[0] == "%":
-                data = self._input((1 + dice.below(min(math.prod(shape), 40)),), x.dtype)
+                data = self._input((1 + dice.below(min(math.prod(shape), 300)),), x.dtype)
                 args.append(Matrix(data, shape, dice.below(1000)))
             else:
                 args.append(self._input(shape, "int32" if word[0] == "#" else self._beside(function, x.dtype)))
@@ -294,6 +305,7 @@ class Chains:
 
     def sequence(self, length: int, depth: int = 0) -> list[Call]:
         """Tasks, and then copies that bring out most of the new temporaries that nothing has read."""
+        length += 3 * (self.theme == "reuse" and not depth)
         calls: list[Call] = []
         before = list(self.live)
         if self.theme == "rows":  # some work on a row, which runs before the chunks

@@ -127,6 +127,9 @@ EPILOGUE = ({"scale": 1}, 0.15), (_ADDENDS, 0.7), (_ADDENDS, 0.2), (_FUNCTIONS, 
 """The stages of one that a library is likely to take, and the odds of each."""
 MOVES = {"pad": 3, "tile": 2, "reverse": 2, "gather": 3, "shift": 2, "transpose": 1, "outer": 1, "stencil": 1}
 """They read an element in another iteration than its own."""
+WAYS = {f"cublas.{name}": 1 for name in ("dot", "nrm2", "axpy", "scal")} | {"cusparse.spmv": 3, "cudnn.softmax": 2}
+WAYS |= {"cudnn.max_pool2d": 2, "cudnn.avg_pool2d": 2, "cudnn.layer_norm": 1, "cudnn.rms_norm": 1, "cudnn.sigmoid": 1}
+"""The library tasks, besides products, that have other ways to run."""
 BY_ROWS = {*TAILS, "multiply", "affine", "split", "number", "centre", "normalize", "softmax", "row_prefix"}
 BY_ROWS |= {"mirror_rows", "shift", "cublas.gemm", "cublaslt.matmul"}
 """Their rows are independent, and as many in the output as in the input."""

@@ -96,7 +96,7 @@ class Real(Lab):
         number = zlib.crc32(repr((self.way, names)).encode())
         slow = self.way is not None and self.way % 8 and not select(self.options["device"]).uses_host_memory
         names = [name for name in names if not (slow and "cutlass" in name)]
-        names += [name for name in names if "epilogue" in name] * 2
+        names += [name for name in names if name != ways.AS_WRITTEN for _ in range(7 if "epilogue" in name else 2)]
         return names[number % len(names)]
 
     @contextlib.contextmanager

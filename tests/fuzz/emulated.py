@@ -1,6 +1,6 @@
 """Runs the optimised plans of graph cases on the emulator, as a GPU would: early starts and unrolled loops included.
 
-python -m tests.fuzz.emulated [SEED] [COUNT]
+python -m tests.fuzz.emulated [SEED] [COUNT]    it stops at the first failure
 """
 
 import os
@@ -83,6 +83,6 @@ def failures(seeds):
 if __name__ == "__main__":
     first, count = map(int, [*sys.argv[1:], *["0", "300"][len(sys.argv) - 1 :]])
     with tempfile.TemporaryDirectory() as os.environ["HYBRID_CACHE_DIR"]:
-        found = [print(text, flush=True) for text in failures(range(first, first + count))]
-    print(f"{len(found)} of {count} failed")
+        found = next(failures(range(first, first + count)), None)
+    print(found or f"{count} cases passed")
     sys.exit(bool(found))

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 class Bug:
     name: str
     phase: str
-    """The phase that must find it."""
+    """The phase that must find it, or `emulated` for graphs on the emulator."""
     file: str
     """From the package's folder: `jit/ops.py`, `planning/memory.py`, or a header."""
     old: str
@@ -44,7 +44,7 @@ def plant(bug, folder):
 
 
 def environment(root):
-    path = os.pathsep.join([str(root), *filter(None, [os.environ.get("PYTHONPATH")])])
+    path = os.pathsep.join([str(root), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     compiled = {} if root == ROOT else {"PYTHONDONTWRITEBYTECODE": ""}  # or each child compiles the copy again
     return os.environ | compiled | {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
 

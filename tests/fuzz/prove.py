@@ -4,6 +4,7 @@ python -m tests.fuzz.prove [WORD...]    only the bugs whose names or phases hold
 """
 
 import importlib
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -21,6 +22,8 @@ def bugs():
 def prove(bug):
     """Whether all went well, and how."""
     with tempfile.TemporaryDirectory() as folder:
+        if bug.phase == "emulated":
+            return _emulate(bug, folder)
         root, done, found = plants.hunt(bug, folder, "--device", "cpu", "--jobs", 1, "--shrink", 3)
         if done.returncode != 1 or not found:
             return False, f"NOT FOUND (exit status {done.returncode}) {done.stderr[-500:] * (done.returncode != 0)}"
@@ -31,6 +34,15 @@ def prove(bug):
         if not plants.passes(plants.ROOT, finding):
             return False, f"{report}, BUT ITS TEST FAILS WITHOUT THE BUG"
         return True, report
+
+
+def _emulate(bug, folder):
+    done = plants.python(plants.plant(bug, folder), "-m", "tests.fuzz.emulated")
+    if not (found := re.match(r"Seed (\d+), \w+", done.stdout)):
+        return False, f"NOT FOUND {done.stderr[-500:]}"
+    if plants.python(plants.ROOT, "-m", "tests.fuzz.emulated", found[1], 1).returncode:
+        return False, f"{found[0]}, BUT IT FAILS WITHOUT THE BUG"
+    return True, found[0]
 
 
 def main(words):

@@ -20,8 +20,8 @@ _MOST_ELEMENTS = 4200
 _WIDER = {"float32": "complex64", "float64": "complex128"}
 _LIKED = {"layers": ("gemm", "gemv", "matmul", "conv2d"), "images": ("conv2d",), "spectra": ("fft",)}
 """The library tasks that these themes prefer."""
-_THEMES = {"": 20, "layers": 7, "images": 3, "spectra": 2, "rows": 2, "loops": 4, "moves": 3, "large": 2}
-_THEMES |= {"ways": 8, "reuse": 3}
+_THEMES = {"": 20, "layers": 9, "images": 3, "spectra": 2, "rows": 2, "loops": 4, "moves": 4, "large": 2}
+_THEMES |= {"ways": 8, "reuse": 4, "rounding": 3}
 _LARGE = (33, 128), (260, 12), (2, 1100), (1, 2500), (4100,), (40, 70), (600, 4)
 """Enough for several blocks, and for each size of team."""
 _NARROWER = {value: key for key, value in _WIDER.items()}
@@ -88,6 +88,8 @@ class Chains:
         elif self.theme == "reuse":
             self.reuses, self.in_place, self.libraries = 0.9, 0.05, dice.pick([0, 0.3])
             self.shape, operands.untidy = (1 + self._extent(),) * 2, dice.pick([0, 0, 0.2])
+        elif self.theme == "rounding":
+            self.libraries, self.dtype, operands.inexact = 0, dice.pick(INEXACT), True
         elif self.theme == "large":
             self.shape = dice.pick(_LARGE)
         calm = self.theme in ("spectra", "ways") or (self.libraries and not self.theme) or self.dtype not in INEXACT
@@ -250,7 +252,10 @@ class Chains:
         dice = self.dice
         self._apt = self.theme in ("layers", "images", "moves") and dice.chance(0.7)
         if self._apt and self.theme == "moves":
-            calls = [self.task(forms.TAILS, self._source()), self.task(forms.MOVES)]
+            calls = [self.task(forms.TAILS, self._source())]
+            calls += [self.task(forms.MOVES, self.operands.part(self.live[-1]) if dice.chance(0.5) else None)]
+        elif self.theme == "rounding":
+            calls = [self.task(forms.PRODUCTS, self._source()), self.task(forms.SUMS)]
         elif (calls := [self.task()])[0].function.endswith(_LIKED["layers"]):
             stages = forms.EPILOGUE if self._apt else [(forms.TAILS, 0.6)] * 3
             calls += [self.task(among) for among, odds in stages if dice.chance(odds)]

@@ -123,10 +123,13 @@ TAILS |= {"scale_rows": 1, "masked": 1, "add_first": 1, **dict.fromkeys(sorted(A
 """What may follow a library task as its epilogue, or nearly, and how often."""
 _ADDENDS = {"add": 2, "add_row": 3, "bump": 1, "add_channels": 6}
 _FUNCTIONS = {**dict.fromkeys(sorted(ACTIVATIONS), 1), "relu": 3, "maximum": 2, "gelu": 2, "clamp": 1}
-EPILOGUE = ({"scale": 1}, 0.15), (_ADDENDS, 0.7), (_ADDENDS, 0.2), (_FUNCTIONS, 0.8), ({"copy": 1}, 0.1)
+EPILOGUE = ({"scale": 1}, 0.35), (_ADDENDS, 0.7), (_ADDENDS, 0.2), (_FUNCTIONS, 0.8), ({"copy": 1}, 0.1)
 """The stages of one that a library is likely to take, and the odds of each."""
 MOVES = {"pad": 3, "tile": 2, "reverse": 2, "gather": 3, "shift": 2, "transpose": 1, "outer": 1, "stencil": 1}
 """They read an element in another iteration than its own."""
+PRODUCTS = {"multiply": 3, "scale": 1, "scale_rows": 1, "copy": 1}
+SUMS = {"add": 3, "accumulate": 1, "add_row": 1, "split": 1, "copy": 1}
+"""One after the other, they show a value that is not rounded on its way."""
 WAYS = {f"cublas.{name}": 1 for name in ("dot", "nrm2", "axpy", "scal")} | {"cusparse.spmv": 3, "cudnn.softmax": 2}
 WAYS |= {"cudnn.max_pool2d": 2, "cudnn.avg_pool2d": 2, "cudnn.layer_norm": 1, "cudnn.rms_norm": 1, "cudnn.sigmoid": 1}
 """The library tasks, besides products, that have other ways to run."""

@@ -26,6 +26,8 @@ class Operands:
         self.parametric = dice.pick([0, 0, 0.15, 0.35])
         self.poisonous = False
         """Some arrays hold NaN and infinities."""
+        self.inexact = False
+        """Every float array starts with sevenths."""
 
     def kind(self, ref: Ref) -> str:
         return self.buffers[ref.base].kind if ref.base in self.buffers else "param"
@@ -33,6 +35,7 @@ class Operands:
     def buffer(self, kind: str, shape: Shape, dtype: str) -> Ref:
         name = f"{'t' if kind == 'temp' else 'd' if kind == 'device' else 'a'}{len(self.buffers)}"
         seed = self.dice.below(1000) + 1000 * (self.poisonous and self.dice.chance(0.4))
+        seed += 4 - seed % 5 if self.inexact else 0
         self.buffers[name] = Buffer(name, kind, shape, dtype, seed)
         return Ref(name, "", shape, dtype)
 

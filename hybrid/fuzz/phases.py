@@ -11,7 +11,7 @@ from typing import cast
 from hybrid.devices.select import select
 from hybrid.fuzz.cases import Case, Failure, Phase, raised
 
-COUNTS = {"templates": 225, "programs": 1000, "graphs": 300}
+COUNTS = {"templates": 225, "programs": 1000, "graphs": 1000}
 """Each phase, with its default count."""
 
 

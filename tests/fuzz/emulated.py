@@ -63,6 +63,7 @@ class Contracting(Hopper):
 
     def compile(self, source, options):
         text = emulator._translate(source).replace('#include "shim.h"', _UNFUSED)
+        text = text.replace("u32 hy_opaque(u32 x) {", "u32 hy_opaque(u32 x) { x = opaque(x);")
         flags = "-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-lm", "-lgcc"
         return emulator._build(text, *emulator.WATCHED, *flags)
 
@@ -70,6 +71,8 @@ class Contracting(Hopper):
 @dataclass(frozen=True)
 class _Case(graphs.GraphCase):
     def variants(self, device):
+        if "sdpa" in self.script.text():  # the emulator has no tensor cores
+            return []
         return [options for options in super().variants(device) if options.get("optimize")]
 
 

@@ -31,7 +31,7 @@ def test_a_short_pass_finds_nothing(device, tmp_path, capsys):
 def test_a_seed_always_gives_the_same_graph():
     """Under any Python, NumPy and hash seed. A change to the generator changes this digest, and the seed below."""
     text = "".join(graphs.generate(seed).script.text() for seed in range(40))
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "ce0eed5e43438e63"
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "34ccbb37e590f374"
 
 
 def test_a_graph_shrinks_to_the_task_that_matters():
@@ -56,12 +56,12 @@ def test_a_planted_bug_is_found_and_its_test_fails_only_while_it_lives(tmp_path,
     monkeypatch.syspath_prepend(root)
     out = tmp_path / "it's $dé"
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
-        assert fuzz(out, "--phase", "graphs", "--seed", 16, "--count", 1) == 1
-    assert rb"it's $d\xe9/findings/mismatch-16" in terminal.buffer.getvalue()
+        assert fuzz(out, "--phase", "graphs", "--seed", 8, "--count", 1) == 1
+    assert rb"it's $d\xe9/findings/mismatch-8" in terminal.buffer.getvalue()
     (folder,) = plants.findings(out)
-    assert folder.name == "mismatch-16" and 'extern "C"' in (folder / "generated.cpp").read_text()
-    assert "hybrid.fuzz" not in (folder / "test_graphs_16.py").read_text() and not plants.passes(root, folder)
-    runpy.run_path(str(folder / "test_graphs_16.py"))["test_graph"]({})
+    assert folder.name == "mismatch-8" and 'extern "C"' in (folder / "generated.cpp").read_text()
+    assert "hybrid.fuzz" not in (folder / "test_graphs_8.py").read_text() and not plants.passes(root, folder)
+    runpy.run_path(str(folder / "test_graphs_8.py"))["test_graph"]({})
 
 
 def test_each_sanitizer_fires(tmp_path, monkeypatch):

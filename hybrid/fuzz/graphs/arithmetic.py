@@ -42,6 +42,13 @@ def _conv2d(x: Any, w: Any, out: Any, padding: int, bias: Any = None, activation
     return np.maximum(total + (0 if bias is None else bias[:, None, None]), 0 if activation else -np.inf)
 
 
+def _sdpa(q: Any, k: Any, v: Any, out: Any, causal: bool = False, kv_lengths: Any = None) -> Any:
+    queries, keys = np.indices((q.shape[2], k.shape[2]))
+    seen = ((keys <= queries) | (not causal)) & (True if kv_lengths is None else keys < kv_lengths.reshape(-1, 1, 1, 1))
+    scores = np.where(seen, q @ k.swapaxes(2, 3) / math.sqrt(q.shape[3]), -np.inf)
+    return np.nan_to_num(_softmax(scores, None)) @ v
+
+
 LIBRARY: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["gemm", "gemv", "spmv", "spmm"], _product),
     "dot": lambda x, y, out: x @ y,
@@ -58,6 +65,7 @@ LIBRARY: dict[str, Callable[..., Any]] = {
     "softmax": _softmax,
     "layer_norm": _layer_norm,
     "conv2d": _conv2d,
+    "sdpa": _sdpa,
     "max_pool2d": lambda x, out, window, stride, padding: _windows(x, (window,) * 2, padding, -np.inf).max((4, 5)),
     "avg_pool2d": lambda x, out, window, stride, padding: _windows(x, (window,) * 2, padding, 0).mean((4, 5)),
     "rms_norm": lambda x, out, eps: x / np.sqrt((x * x).mean(-1, keepdims=True) + eps),
@@ -70,7 +78,7 @@ ABSORBING = {"gemm", "gemv", "matmul", "conv2d"}
 """They may take the tasks that follow as an epilogue, and skip their roundings."""
 _PRODUCTS = {"multiply", "scale", "affine", "scale_rows", "outer", "inner", "dot", "spmv", "spmm", "axpy", "scal"}
 _PRODUCTS |= ABSORBING
-_SPREADING = {"softmax", "nrm2", "fft", "ifft", "rfft", "irfft", "rms_norm", "layer_norm", "avg_pool2d"}
+_SPREADING = {"softmax", "nrm2", "fft", "ifft", "rfft", "irfft", "rms_norm", "layer_norm", "avg_pool2d", "sdpa"}
 _ROUNDED = {"squash", "gelu", "silu", "sigmoid", "normalize", *_SPREADING}
 _SINGLE = {"add", "multiply", "scale", "split", "accumulate", "add_row", "bump", "add_channels", "scale_rows", "outer"}
 _SINGLE |= {"subtract_first", "add_first", "combine", "stencil", "number", "leading", "unless"}

@@ -189,6 +189,9 @@ class Chains:
         elif function.endswith("pool2d"):
             padding = dice.pick([1, 1, 3])
             keywords |= {"window": str(2 * padding + 1), "stride": "1", "padding": str(padding)}
+        elif function.endswith("sdpa"):
+            keywords |= {"causal": "True"} if dice.chance(0.4) else {}
+            keywords |= {"kv_lengths": self._input(shape[:1], "int32")} if dice.chance(0.3) else {}
         elif function.endswith("_norm"):
             keywords["eps"] = "1.0"
         return keywords
@@ -217,6 +220,7 @@ class Chains:
         extents = {"m": x.shape[:1], "n": x.shape[-1:], "c": x.shape[1:2], "k": (k,), "1": (1,), "3": (3,)}
         extents |= {"x": x.shape, "h": (*x.shape[:-1], x.shape[-1] // 2 + 1), "l": (*x.shape[:-1], k)}
         extents |= {"o": (x.shape[0], k, *x.shape[2:]), "p": tuple(n + 2 for n in x.shape)}
+        extents |= {"s": (*x.shape[:2], 5 * k, x.shape[-1])}
         words, function = form.operands.split(), form.function
         shapes = [tuple(n for letter in word for n in extents.get(letter, ())) for word in words]
         count = len(words) - 1 - (function == "split")
@@ -252,7 +256,7 @@ class Chains:
         dice = self.dice
         self._apt = self.theme in ("layers", "images", "moves") and dice.chance(0.7)
         if self._apt and self.theme == "moves":
-            calls = [self.task(forms.TAILS, self._source())]
+            calls = [self.task(forms.PRODUCERS, self._source())]
             calls += [self.task(forms.MOVES, self.operands.part(self.live[-1]) if dice.chance(0.5) else None)]
         elif self.theme == "rounding":
             calls = [self.task(forms.PRODUCTS, self._source()), self.task(forms.SUMS)]

@@ -24,9 +24,9 @@ class Form:
     """A word for each, the output last.
 
     `x` is the first input's shape, `m` and `n` its outer extents and `c` its second, `k` another, and a digit itself.
-    `h` is `x` with half of the last extent, `l` with `k` for it, `o` with `k` channels and `p` with a border. A `#`
-    marks integer keys, `$` a scalar, `!` a count and `%` a sparse matrix. `@` marks the first input where it does not
-    come first.
+    `h` is `x` with half of the last extent, `l` with `k` for it, `o` with `k` channels, `s` with another number of
+    rows and `p` with a border. A `#` marks integer keys, `$` a scalar, `!` a count and `%` a sparse matrix. `@` marks
+    the first input where it does not come first.
     """
     dtypes: Sequence[str] = _ALL
     rank: int = 0
@@ -111,6 +111,7 @@ LIBRARIES = (
     Form("cudnn.conv2d", "x kc11 o", _CUDNN, 4, 4, empty=False),
     Form("cudnn.max_pool2d", "x x", _CUDNN, 4, 1, empty=False),
     Form("cudnn.avg_pool2d", "x x", _CUDNN, 4, 1, empty=False),
+    Form("cudnn.sdpa", "x s s x", ("float16",), 4, 1, empty=False),
     Form("cudnn.relu", "x x", _CUDNN, weight=1),
     Form("cudnn.sigmoid", "x x", _CUDNN, weight=1),
     Form("cudnn.layer_norm", "x x", ("float32",), 2, 1, empty=False),
@@ -125,13 +126,15 @@ _ADDENDS = {"add": 2, "add_row": 3, "bump": 1, "add_channels": 6}
 _FUNCTIONS = {**dict.fromkeys(sorted(ACTIVATIONS), 1), "relu": 3, "maximum": 2, "gelu": 2, "clamp": 1}
 EPILOGUE = ({"scale": 1}, 0.35), (_ADDENDS, 0.7), (_ADDENDS, 0.2), (_FUNCTIONS, 0.8), ({"copy": 1}, 0.1)
 """The stages of one that a library is likely to take, and the odds of each."""
-MOVES = {"pad": 3, "tile": 2, "reverse": 2, "gather": 3, "shift": 2, "transpose": 1, "outer": 1, "stencil": 1}
-"""They read an element in another iteration than its own."""
+PRODUCERS = {"add_row": 3, "scale_rows": 2, "number": 2, "transpose": 2, "outer": 1, "affine": 1, "add": 1, "relu": 1}
+MOVES = {"pad": 3, "tile": 3, "reverse": 2, "gather": 3, "shift": 2, "transpose": 1, "outer": 1, "stencil": 1}
+"""They read an element in another iteration than its own, so its producer may be inlined."""
 PRODUCTS = {"multiply": 3, "scale": 1, "scale_rows": 1, "copy": 1}
 SUMS = {"add": 3, "accumulate": 1, "add_row": 1, "split": 1, "copy": 1}
 """One after the other, they show a value that is not rounded on its way."""
 WAYS = {f"cublas.{name}": 1 for name in ("dot", "nrm2", "axpy", "scal")} | {"cusparse.spmv": 3, "cudnn.softmax": 2}
 WAYS |= {"cudnn.max_pool2d": 2, "cudnn.avg_pool2d": 2, "cudnn.layer_norm": 1, "cudnn.rms_norm": 1, "cudnn.sigmoid": 1}
+WAYS |= {"cudnn.sdpa": 1}
 """The library tasks, besides products, that have other ways to run."""
 BY_ROWS = {*TAILS, "multiply", "affine", "split", "number", "centre", "normalize", "softmax", "row_prefix"}
 BY_ROWS |= {"mirror_rows", "shift", "cublas.gemm", "cublaslt.matmul"}

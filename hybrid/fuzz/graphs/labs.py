@@ -90,24 +90,35 @@ class Real(Lab):
         super().__init__()
         self.way, self.options = way, options
         self.declined = False
+        """The plan could not go on, for a reason that is no fault."""
+        self._on_gpu, self._untried = not select(options["device"]).uses_host_memory, False
 
     def _pick(self, names: Sequence[str]) -> str:
         """A CUTLASS kernel takes seconds to compile for a GPU, so there it seldom has its turn."""
         number = zlib.crc32(repr((self.way, names)).encode())
-        slow = self.way is not None and self.way % 8 and not select(self.options["device"]).uses_host_memory
-        names = [name for name in names if not (slow and "cutlass" in name)]
+        names = [name for name in names if not (self._on_gpu and (self.way or 0) % 4 and "cutlass" in name)]
         names += [name for name in names if name != ways.AS_WRITTEN for _ in range(7 if "epilogue" in name else 2)]
-        return names[number % len(names)]
+        chosen = names[number % len(names)]
+        self._untried |= self._on_gpu and ("epilogue" in chosen or chosen == "cuBLASLt")
+        return chosen
 
     @contextlib.contextmanager
     def step(self, title: str) -> Iterator[list[Any]]:
         """Any step may build, for a Param's new layout. Calls that may run side by side take a random order."""
+        self._untried = False
         with contextlib.ExitStack() as hooks:
             hooks.callback(ways.forced.reset, ways.forced.set(None if self.way is None else self._pick))
             hooks.enter_context(mock.patch.object(Concurrent, "_shuffle", random.Random(len(self.looks))))
             if self.way and self.way % 2:  # or else no array here is large enough for a kernel to run backwards
                 hooks.enter_context(mock.patch.object(gaps, "FEWEST_CACHED_BYTES", 1024))
-            yield hooks.enter_context(super().step(title))
+            try:
+                with super().step(title) as launches:
+                    yield launches
+            except hy.ProviderError:
+                if not self._untried:
+                    raise
+                self.declined = True  # a library may have no algorithm for a way, which timing would have ruled out
+                return
         if "batch" in self.options and self.looks[-1].refusal:  # the model does not know what can be streamed
             self.declined = True
             self.looks.pop()

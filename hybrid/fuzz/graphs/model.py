@@ -342,6 +342,8 @@ class Interpreter:
         old = outputs * work.updates
         exact = not any(x.block.slack[1, x.at].any() for x in (*inputs, *old) if isinstance(x, Elements))
         values = [*map(_value, inputs)], [*map(_value, old)], _value(outputs[0])
+        if work.name == "matmul" and "activation" in work.keywords and not all(np.isfinite(x).all() for x in values[0]):
+            raise Unspecified("the relu that a user asks cuBLASLt for may turn NaN into zero")
         slack = rounding(work.name, *values, exact, self.absorbs)
         arrays: list[tuple[Elements, Any]] = []
 

@@ -20,12 +20,12 @@ from hybrid.errors import GraphError, blame
 from hybrid.execution import Run
 from hybrid.graph import GraphSnapshot
 from hybrid.jit import readings, stack
-from hybrid.jit.program import Program, generate
+from hybrid.jit.program import Program, generate, renamed
 from hybrid.loading import Loader
 from hybrid.optimizer import Optimizer
 from hybrid.optimizer.timing import Trials
 from hybrid.options import Options
-from hybrid.planning import memory, params, steps, transfers
+from hybrid.planning import likeness, memory, params, steps, transfers
 from hybrid.planning.byteset import ByteSet
 from hybrid.planning.chunks import Batch, Cutter
 from hybrid.planning.placement import Mirror, place
@@ -116,6 +116,7 @@ class Builder:
         return array
 
     @stack.room()
+    @likeness.sharing()
     def build(
         self,
         forms: params.Forms,
@@ -321,6 +322,7 @@ def compile_calls(
     """Compilers run beside one another, and beside the generation of the next kernel's source."""
     programs: dict[Call, Program] = {}
     jobs: dict[tuple[str, tuple[str, ...]], Callable[[], bytes]] = {}
+    generated: dict[object, Program] = {}
     pending = []
     pool = ThreadPoolExecutor(min(cores(), 16), "hybrid-compile")
     try:
@@ -331,9 +333,17 @@ def compile_calls(
             elif isinstance(call, KernelCall):
                 with blame(step._name), step._cost.counting():
                     call.traced.require(device.limits)
-                    program = programs[call] = generate(
-                        call.traced, step._name, device.target, optimize=options.optimize, checked=call.traced.checked
-                    )
+                    if (like := (id(call.traced.function), call.traced.overlap)) in generated:
+                        program = renamed(generated[like], step._name, device.target)
+                    else:
+                        program = generate(
+                            call.traced,
+                            step._name,
+                            device.target,
+                            optimize=options.optimize,
+                            checked=call.traced.checked,
+                        )
+                    programs[call] = generated[like] = program
                     sources.show(step._name, program.source, device.target)
                 key = program.source, call.options
                 if program.entries:

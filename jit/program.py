@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -146,6 +147,20 @@ def generate(traced: Trace, name: str, target: Target, *, optimize: bool = True,
     return stack.deeply(work)
 
 
+def renamed(program: Program, name: str, target: Target) -> Program:
+    """What `generate` gives for the same trace under another name."""
+    if target != "cuda":
+        return program
+    entries = tuple(replace(entry, name=_symbol(name, k)) for k, entry in enumerate(program.entries))
+    symbols = {old.name: new.name for old, new in zip(program.entries, entries, strict=True)}
+    source = re.sub(r"(?m)^\w+(?=\()", lambda found: symbols.get(found[0], found[0]), program.source)
+    return replace(program, source=source, entries=entries)
+
+
+def _symbol(name: str, launch: int) -> str:
+    return f"{identifier(name)}_kernel{launch + 1 if launch else ''}"
+
+
 def _may_choose(body: ir.Body, checked: bool) -> bool:
     """Lowering adds branches and loops too, but none that chooses between arrays."""
     nodes = (node for stmt in ir.walk(body) for node in ir.nodes(*ir.operands(stmt)))
@@ -199,9 +214,8 @@ def _print(
         if ir.touched(launch.body)[1] or ir.contains(launch.body, ir.Intrinsic):
             launch = overlap.apply(launch, meeting, parameters) if meeting else launch
             touched = set.union(*ir.touched(launch.body))
-            suffix = f"_kernel{len(entries) + 1}" if entries else "_kernel"
             arguments = tuple(k for k, buffer in enumerate(parameters) if buffer in touched)
-            entries.append(Entry(identifier(name) + suffix, launch, arguments, may_choose))
+            entries.append(Entry(_symbol(name, len(entries)), launch, arguments, may_choose))
     log, fault = (memory.offsets[buffer] if buffer else None for buffer in (memory.log, memory.fault))
     source = dialect(parameters, memory.offsets).print(entries)
     watch = None

@@ -17,10 +17,11 @@ from hybrid.jit.access import Usage, usages
 from hybrid.jit.language import parallel
 from hybrid.jit.limits import Limits
 from hybrid.jit.passes.rows import narrow
-from hybrid.jit.program import Trace, trace
+from hybrid.jit.program import Trace
 from hybrid.param import Number, Origin
 from hybrid.planning.arguments import Value, bind
 from hybrid.planning.byteset import overlapping
+from hybrid.planning.likeness import shared_trace
 from hybrid.provider import Access, Kernel, Operation, Provider
 from hybrid.raw import CudaKernel
 from hybrid.task import ControlTask, KernelTask, LibraryTask, RawTask, leaves, map_arrays, unwrapped
@@ -298,9 +299,10 @@ def kernel_call(title: str, task: KernelTask, checked: bool = False) -> KernelCa
 
     args = map_arrays(task.args, buffer)
     geometry = None if task.grid is None else ir.Geometry(task.grid.groups, task.grid.group_size)
-    traced = trace(task.function, args, list(views), geometry, checked=checked)
+    traced = shared_trace(task.function, args, list(views), geometry, checked)
     if rows := task.rows:
         streamed = [found for found, (view, *_) in views.items() if view._storage in rows.buffers]
+        assert not geometry  # so the trace has these very buffers
         with stack.room(deep=True):
             function = narrow(traced.function, streamed, rows.total, rows.count)
             traced = replace(traced, function=function, usages=usages(function))

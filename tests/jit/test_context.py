@@ -307,3 +307,22 @@ def test_context_kernels_mix_with_other_tasks(options):
             plan.execute()
             rows = (2 * x @ w).sum(1)
             same(sums, [7 + seed + rows[1::2].sum(), rows[1], 7 + seed, rows[3], 7 + seed, rows[5]])
+
+
+def test_tasks_that_are_alike_and_nearly_alike():
+    """Context kernels with equal arguments share a trace, each under its own name."""
+
+    def scale(ctx, x, factor, out):
+        out[ctx.global_idx] = x[ctx.global_idx] * factor
+
+    x, factors = np.arange(1, 33, dtype=np.int8), [0.0, -0.0, 0.0, 100, 100.0, np.int16(100), 100, True]
+    outs, graph = [np.zeros(32) for _ in factors], hy.TaskGraph("alike")
+    for k, (factor, out) in enumerate(zip(factors, outs)):
+        graph.task(f"scale {k}", scale, x, factor, out, grid=hy.Grid(1, 32))
+    graph.task("half", scale, x, 100, half := np.zeros(32), grid=hy.Grid(1, 16))
+    with hy.ExecutionPlan(graph) as plan:
+        plan.execute()
+        assert plan.device.kind != "cuda" or all(f"scale_{k}_kernel" in plan.explain() for k in range(len(outs)))
+    for factor, out in zip(factors, outs):
+        same(out, x * factor, factor)
+    same(half, np.where(x <= 16, x * 100, 0))

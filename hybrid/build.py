@@ -101,7 +101,9 @@ class Builder:
             # Blocks that wait for their turn would take the room of other branches.
             overlaps = self.device.overlaps_launches and options.cuda_graph and not options.concurrent
             repeatable = determinism.repeatable if options.deterministic else None
-            self._optimizer = Optimizer(overlaps=overlaps, repeatable=repeatable)
+            self._optimizer = Optimizer(
+                overlaps=overlaps, frugal=options.memory_limit is not None, repeatable=repeatable
+            )
         tracer = functools.partial(
             steps.step, compile_raw=self._compile_raw, limits=self.device.limits, checked=options.checked
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from hybrid.jit import ir
@@ -21,6 +21,13 @@ class Usage:
     """Some element is certain to be read before the function writes any."""
     reads_all_first: bool = False
     first_write: Span | None = None
+    rereads: bool = False
+    """Whatever it reads, it has written itself."""
+
+    @property
+    def inherits(self) -> bool:
+        """It may read what was there before."""
+        return self.reads and not self.rereads
 
 
 def _certain(
@@ -58,12 +65,34 @@ def _covers(access: ir.Access, swept: Mapping[ir.Expr, int]) -> bool:
     return True
 
 
+def _inherited(
+    body: ir.Body, sweeps: Container[int], running: frozenset[ir.Var], stores: dict[ir.Buffer, ir.Store]
+) -> Iterator[ir.Buffer]:
+    """The buffers of the reads that may not follow a write. `sweeps` are the stores that reach every element.
+
+    Along each axis, such a store has either ended its sweep, or has just passed the very index that is read.
+    """
+    for stmt in body:
+        if isinstance(stmt, ir.Store):
+            if id(stmt) in sweeps:
+                stores.setdefault(stmt.buffer, stmt)
+        elif isinstance(stmt, ir.Access):
+            store = stores.get(stmt.buffer)
+            pairs = zip(store.indices, stmt.indices, strict=True) if store else ()
+            if not store or not all(a == b or running.isdisjoint(ir.variables(a)) for a, b in pairs):
+                yield stmt.buffer
+        own = stmt.indices if isinstance(stmt, ir.Parallel) else (stmt.index,) if isinstance(stmt, ir.For) else ()
+        for block in ir.blocks(stmt):
+            yield from _inherited(block, sweeps, running.union(own), stores)
+
+
 def usages(function: ir.Function) -> tuple[Usage, ...]:
     found = dict.fromkeys(function.parameters, Usage())
     places: dict[ir.Buffer, set[tuple[ir.Expr, ...]]] = defaultdict(set)
     for stmt in ir.walk(function.body):
         if isinstance(stmt, ir.Access) and stmt.writes:
             places[stmt.buffer].add(stmt.indices)
+    sweeps = set()
     for stmt, swept in _certain(function.body, {}):
         if not isinstance(stmt, ir.Access) or stmt.buffer not in found:
             continue
@@ -78,11 +107,15 @@ def usages(function: ir.Function) -> tuple[Usage, ...]:
                 reads_first=usage.reads_first or first,
                 reads_all_first=usage.reads_all_first or (first and whole and unfed),
             )
+        elif whole:
+            sweeps.add(id(stmt))
         if stmt.writes:
             usage = replace(
                 usage, writes=True, overwrites=usage.overwrites or whole, first_write=usage.first_write or stmt.span
             )
         found[stmt.buffer] = usage
+    inherited = set(_inherited(function.body, sweeps, frozenset(), {}))
+    found |= {b: replace(usage, rereads=True) for b, usage in found.items() if usage.reads and b not in inherited}
     found |= {
         var.buffer: replace(found[var.buffer], reads=True)
         for var in ir.used(function.body)

@@ -17,9 +17,10 @@ from dataclasses import replace
 
 from hybrid.jit import stack
 from hybrid.jit.passes.overlap import Overlap
-from hybrid.optimizer import gaps, kernels, versions
+from hybrid.optimizer import gaps, kernels
 from hybrid.optimizer.liveness import Liveness
 from hybrid.optimizer.timing import Trials
+from hybrid.optimizer.versions import Versions
 from hybrid.optimizer.ways import Chooser
 from hybrid.planning.chunks import Batch
 from hybrid.planning.steps import Call, ControlCall, Step
@@ -33,14 +34,14 @@ Runs = list[tuple[Step, ...]]
 class Optimizer:
     """One plan's."""
 
-    def __init__(self, *, overlaps: bool, repeatable: Callable[[Operation], Operation] | None) -> None:
-        self.overlaps, self.repeatable = overlaps, repeatable
+    def __init__(self, *, overlaps: bool, frugal: bool, repeatable: Callable[[Operation], Operation] | None) -> None:
+        self.overlaps, self.frugal, self.repeatable = overlaps, frugal, repeatable
         self._known: dict[tuple[Call, Overlap], Call] = {}
         self._joins: kernels.Joins = {}
 
     def fork(self) -> Optimizer:
         """For a later build, which may reuse what the first one made."""
-        other = Optimizer(overlaps=self.overlaps, repeatable=self.repeatable)
+        other = Optimizer(overlaps=self.overlaps, frugal=self.frugal, repeatable=self.repeatable)
         other._known, other._joins = dict(self._known), dict(self._joins)
         return other
 
@@ -60,12 +61,19 @@ class Optimizer:
 
     def _runs(self, runs: Runs, chooser: Chooser) -> Runs:
         """The parts of one graph, of which all but the first and the last may repeat."""
-        runs = [_each_run(run, lambda steps, _: versions.separate(steps)) for run in runs]
+        versions, given = Versions(frugal=self.frugal), runs
+        while True:
+            runs = [_each_run(run, lambda steps, _: versions.separate(steps)) for run in given]
+            runs = self._fused(runs, chooser)
+            if not versions.retreat(itertools.chain.from_iterable(runs)):
+                break
+        return [tuple(gaps.shorten(run, self._known)) for run in runs] if self.overlaps else runs
+
+    def _fused(self, runs: Runs, chooser: Chooser) -> Runs:
         before = _liveness(runs)
         runs = [_each_run(run, lambda steps, inner: chooser.choose(steps, before, in_body=inner)) for run in runs]
         dead = _liveness(runs).dead
-        runs = [_each_run(run, lambda steps, _: kernels.fuse(steps, dead, self._joins)) for run in runs]
-        return [tuple(gaps.shorten(run, self._known)) for run in runs] if self.overlaps else runs
+        return [_each_run(run, lambda steps, _: kernels.fuse(steps, dead, self._joins)) for run in runs]
 
 
 def _liveness(runs: Runs) -> Liveness:

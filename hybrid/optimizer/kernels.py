@@ -113,7 +113,7 @@ def _join(first: _Group, second: _Group) -> tuple[_Group, str]:
         raise Refused("the kernel is as long as a fused one may be")
     # From here on, `reads_first` says that it may read what was there before.
     given = b.uses if first.count > 1 else a.uses + b.uses
-    cautious = tuple(replace(use, usage=replace(use.usage, reads_first=use.usage.reads)) for use in given)
+    cautious = tuple(replace(use, usage=replace(use.usage, reads_first=use.usage.inherits)) for use in given)
     uses, buffers = (a.uses if first.count > 1 else ()) + cautious, functions[0].parameters + functions[1].parameters
     places: dict[ir.Buffer, tuple[ir.Buffer, int]] = {}
     roots: dict[ir.Buffer, Use] = {}
@@ -201,4 +201,5 @@ def _is_fresh(usage: Usage) -> bool:
 
 def _left(usage: Usage, reads: bool, writes: bool, dead: bool) -> Usage:
     """What remains after fusion, which may have dropped some stores to a dead array."""
-    return Usage(reads, writes, usage.overwrites and writes and not dead, usage.reads_first and reads)
+    overwrites, rereads = usage.overwrites and writes and not dead, reads and _is_fresh(usage)
+    return Usage(reads, writes, overwrites, usage.reads_first and reads, rereads=rereads)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 import hybrid
 from hybrid import registry
+from hybrid.errors import ProviderError
 from hybrid.jit import ir
 from hybrid.planning.steps import KernelCall, Step
 from hybrid.view import Storage, View, identity
 
 
-def key(step: Step, tail: Sequence[Step], live: Collection[Storage], ways: Sequence[str]) -> str:
+def key(
+    step: Step, tail: Sequence[Step], live: Collection[Storage], ways: Sequence[str], providers: Iterable[str]
+) -> str:
     """The layers of a network, which differ only in their names and addresses, have the same key."""
     operation, numbers = step._operation, dict[Hashable, int]()
     assert operation
@@ -23,7 +26,7 @@ def key(step: Step, tail: Sequence[Step], live: Collection[Storage], ways: Seque
 
     parts: list[object] = [
         hybrid.__version__,
-        [(library.name, library.version) for library in registry.find(operation.provider).libraries()],
+        [_versions(provider) for provider in sorted({operation.provider, *providers})],
         (operation.provider, operation.function, *ways),
         [(name, argument.access.name, form(argument.array)) for name, argument in sorted(operation.arguments.items())],
         [(name, _described(value)) for name, value in sorted(operation.options.items())],
@@ -32,6 +35,14 @@ def key(step: Step, tail: Sequence[Step], live: Collection[Storage], ways: Seque
         assert isinstance(call, KernelCall)
         parts += [[form(use.view) for use in call.uses], call.options, *_outline(call.traced.function)]
     return "way " + hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _versions(provider: str) -> object:
+    """Where a library is missing, a way that won with it must not be remembered."""
+    try:
+        return [(library.name, library.version) for library in registry.find(provider).libraries()]
+    except ProviderError:
+        return None
 
 
 def _described(option: object) -> str:

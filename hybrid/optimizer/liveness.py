@@ -27,7 +27,7 @@ class Liveness:
             live |= self._needed(steps)
         for call in (call for step in reversed(steps) for call in reversed(step._calls)):
             uses = [use for use in call.uses if isinstance(use.view._storage, Scratch)]
-            reads = {use.view._storage for use in uses if use.usage.reads}
+            reads = {use.view._storage for use in uses if use.usage.inherits}
             if isinstance(call, ControlCall):
                 live |= reads
                 ends = [temporaries(body) & live for body in call.bodies]
@@ -49,7 +49,6 @@ class Liveness:
         """The temporaries of these steps, which hold no loop or branch, that are needed after the last."""
         live: set[Storage] = set()
         for call in (call for step in steps for call in step._calls):
-            live = (live | {u.view._storage for u in call.uses if isinstance(u.view._storage, Scratch)}) - self.dead[
-                call
-            ]
+            live |= {use.view._storage for use in call.uses if isinstance(use.view._storage, Scratch)}
+            live -= self.dead[call]
         return live

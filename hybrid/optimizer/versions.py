@@ -6,45 +6,84 @@ A layer that reads `x` and later overwrites it can then be one kernel, and only 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from hybrid.optimizer.regions import Regions
 from hybrid.planning.steps import Call, KernelCall, LibraryCall, Step, Use, walk
 from hybrid.provider import Operation
-from hybrid.view import Scratch, View, byte_range
+from hybrid.view import Scratch, Storage, View, byte_range, identity, overlaps
 
 MOST_BYTES = 4 << 20
 """Of an array that is no temporary. Its earlier values take memory that the plan would not otherwise need."""
+_MOST_RETREATS = 2
 
 
-def separate(steps: Sequence[Step]) -> list[Step]:
-    """For one straight run of steps."""
-    used = [[u for inner in walk([step]) for call in inner._calls for u in call.uses if u.view.size] for step in steps]
-    regions = Regions(use.view for uses in used for use in uses)
-    moves: dict[int, list[tuple[View, Scratch]]] = defaultdict(list)
-    current: dict[Hashable, tuple[View, list[int]]] = {}
-    for k, (step, uses) in enumerate(zip(steps, used, strict=True)):
-        groups: dict[Hashable, list[Use]] = defaultdict(list)
-        for use in uses:
-            groups[regions.of(use.view)].append(use)
-        movable = all(isinstance(call, (KernelCall, LibraryCall)) for call in step._calls) and not step._implicit
-        for region, group in groups.items():
-            old, new = current.pop(region, None), _overwritten(group) if movable else None
-            if old and new is not None and _holds(new, old[0]) and len(old[1]) > 1:
-                storage = Scratch(old[0].nbytes)
-                for user in old[1]:
-                    moves[user].append((old[0], storage))
-            value = (new, []) if new is not None else old
-            if value and movable and all(_holds(value[0], use.view) for use in group):
-                value[1].append(k)
-                current[region] = value
-    return [_moved(step, moves[k]) if k in moves else step for k, step in enumerate(steps)]
+class Versions:
+    """One graph's. A version of an array that is no temporary is kept only if fusion gains by it."""
+
+    def __init__(self, *, frugal: bool) -> None:
+        """With `frugal`, such a version must take no memory at all."""
+        self._frugal = frugal
+        self._made: dict[Storage, tuple[Hashable, View]] = {}
+        self._unwanted: set[Hashable] = set()
+        self._retreats = 0
+
+    def separate(self, steps: Sequence[Step]) -> list[Step]:
+        """For one straight run of steps."""
+        used = [
+            [u for each in walk([step]) for call in each._calls for u in call.uses if u.view.size] for step in steps
+        ]
+        regions = Regions(use.view for uses in used for use in uses)
+        moves: dict[int, list[tuple[View, Scratch]]] = defaultdict(list)
+        current: dict[Hashable, tuple[View, list[int]]] = {}
+        for k, (step, uses) in enumerate(zip(steps, used, strict=True)):
+            groups: dict[Hashable, list[Use]] = defaultdict(list)
+            for use in uses:
+                groups[regions.of(use.view)].append(use)
+            movable = all(isinstance(call, (KernelCall, LibraryCall)) for call in step._calls) and not step._implicit
+            for region, group in groups.items():
+                old, new = current.pop(region, None), _overwritten(group) if movable else None
+                if old and new is not None and _holds(new, old[0]) and len(old[1]) > 1:
+                    if storage := self._version(steps[old[1][0]], old[0]):
+                        for user in old[1]:
+                            moves[user].append((old[0], storage))
+                value = (new, []) if new is not None else old
+                if value and movable and all(_holds(value[0], use.view) for use in group):
+                    value[1].append(k)
+                    current[region] = value
+        return [_moved(step, moves[k]) if k in moves else step for k, step in enumerate(steps)]
+
+    def _version(self, writer: Step, view: View) -> Scratch | None:
+        storage, key = Scratch(view.nbytes), (writer._calls[0], identity(view))
+        if not isinstance(view._storage, Scratch):
+            if key in self._unwanted or self._retreats > _MOST_RETREATS:
+                return None
+            self._made[storage] = key, view
+        return storage
+
+    def retreat(self, fused: Iterable[Step]) -> bool:
+        """Whether to start again, without the versions that are still stored, and that let no call read and write."""
+        stored, needed = set(), set()
+        for call in (call for step in walk(fused) for call in step._calls):
+            versions = {use.view._storage for use in call.uses} & self._made.keys()
+            stored |= versions
+            for version in () if self._frugal else versions:
+                others = (self._origin(use.view) for use in call.uses if use.view._storage is not version)
+                if any(overlaps(self._made[version][1], other) for other in others):
+                    needed.add(version)
+        self._unwanted.update(self._made[version][0] for version in stored - needed)
+        self._made.clear()
+        self._retreats += 1
+        return stored != needed
+
+    def _origin(self, view: View) -> View:
+        return self._made[view._storage][1] if view._storage in self._made else view
 
 
 def _overwritten(uses: Sequence[Use]) -> View | None:
     """A run of bytes that gets a new value, which does not depend on the old."""
-    for use in uses if not any(use.usage.reads for use in uses) else ():
+    for use in uses if not any(use.usage.inherits for use in uses) else ():
         view, (low, high) = use.view, byte_range(use.view)
         small = view.nbytes <= MOST_BYTES or isinstance(view._storage, Scratch)
         if use.usage.overwrites and high - low == view.nbytes and low % 16 == 0 and small:

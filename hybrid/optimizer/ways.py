@@ -39,6 +39,7 @@ class _Way:
     make: Callable[[], Step]
     absorbs: int = 0
     """How many of the following steps it does too."""
+    providers: tuple[str, ...] = ()
 
 
 class Chooser:
@@ -117,7 +118,8 @@ class Chooser:
             for offer in offers:
                 if isinstance(offer, Operation) and (title := f"{offer.provider}/{offer.function}") not in seen:
                     seen.add(title)
-                    yield _Way(f"an epilogue of {title}", functools.partial(self._absorbed, step._name, offer), count)
+                    make = functools.partial(self._absorbed, step._name, offer)
+                    yield _Way(f"an epilogue of {title}", make, count, (offer.provider,))
 
     def _absorbed(self, name: str, operation: Operation) -> Step:
         return library_step(name, self.repeatable(operation) if self.repeatable else operation, checked=False)
@@ -137,7 +139,8 @@ class Chooser:
             chosen = pick([way.name for way in ways])
             ways = sorted(ways, key=lambda way: (way.name != chosen, way.name != AS_WRITTEN))
         elif self.trials:
-            key = keys.key(step, tail, liveness.after([step, *tail]), [way.name for way in ways])
+            providers = (provider for way in ways for provider in way.providers)
+            key = keys.key(step, tail, liveness.after([step, *tail]), [way.name for way in ways], providers)
             times = dict(self._measured(key, {way.name: functools.partial(steps, way) for way in ways}, step))
             if self.repeatable:  # the trials only tell which ways run
                 times = {name: why for name, why in times.items() if isinstance(why, str)}
@@ -192,7 +195,8 @@ def _alternatives(step: Step) -> Iterator[_Way]:
         if not all(isinstance(part, (Operation, Kernel)) for parts in offered.values() for part in parts):
             raise ProviderError("`alternatives` must map each name to a list of Operation and Kernel steps")
     for name, parts in offered.items():
-        yield _Way(name, functools.partial(library_step, step._name, operation, checked=False, parts=parts))
+        make = functools.partial(library_step, step._name, operation, checked=False, parts=parts)
+        yield _Way(name, make, providers=tuple(part.provider for part in parts if isinstance(part, Operation)))
 
 
 def _tail(step: Step, following: Sequence[Step]) -> tuple[list[Step], str | None]:

@@ -158,7 +158,7 @@ class Timeline:
         if not any(body.loops for body in site.bodies):
             return
         for storage, use in temps:
-            if use.usage.reads and storage not in self._inherited:
+            if use.usage.inherits and storage not in self._inherited:
                 few = count_runs(use.view) <= _MOST_RUNS
                 unwritten = ByteSet.of(use.view) if few else ByteSet.between(*byte_range(use.view))
                 for body in site.bodies:

@@ -16,6 +16,8 @@ from hybrid.jit.passes import launches, simplify, split
 
 __all__ = ["Fused", "Refused", "fuse"]
 
+_SMALL = 64 << 10
+
 
 @dataclass(frozen=True)
 class Fused:
@@ -28,6 +30,8 @@ def fuse(first: ir.Body, second: ir.Body, dead: Collection[ir.Buffer], fresh: Co
 
     Nothing reads the `dead` buffers afterwards. The `fresh` ones have every element written before any is read.
     """
+    if not first or not second:
+        return Fused(first + second, "one of them has nothing to do")
     apart = launches.count(first) + launches.count(second)
     merged, refusal = loops.merge_all(values.drop_dead(values.forward(first + second), dead), first)
     body = _tidy(merged, dead, fresh)
@@ -37,6 +41,8 @@ def fuse(first: ir.Body, second: ir.Body, dead: Collection[ir.Buffer], fresh: Co
         if launches.count(body) < apart:
             raise Refused("its sums are split over the whole GPU, and one loop would leave most of that idle")
         raise refusal or Refused("its code that runs once has to finish before the loop starts")
+    if _passing(body, dead) > max(_passing(first, dead), _passing(second, dead), 1):
+        raise Refused("more large temporaries would have to be in memory at once")
     if not (ir.contains(first, ir.Parallel) and ir.contains(second, ir.Parallel)):
         return Fused(body, "the code that runs once shares a launch")
     nested = any(isinstance(stmt, ir.Parallel) and ir.contains(stmt.body, ir.Parallel) for stmt in body)
@@ -45,7 +51,13 @@ def fuse(first: ir.Body, second: ir.Body, dead: Collection[ir.Buffer], fresh: Co
 
 def _tidy(body: ir.Body, dead: Collection[ir.Buffer], fresh: Collection[ir.Buffer]) -> ir.Body:
     body = simplify.prune(values.drop_dead(values.forward(body), dead))
+    body = values.round_reloaded(body)
     return loops.postpone_stores(values.contract(body, [buffer for buffer in fresh if buffer in dead]))
+
+
+def _passing(body: ir.Body, dead: Collection[ir.Buffer]) -> int:
+    """How many large buffers only carry values within it, and do so through memory."""
+    return sum(buffer in dead and buffer.type.nbytes > _SMALL for buffer in set.intersection(*ir.touched(body)))
 
 
 def _loses_a_split(before: ir.Body, after: ir.Body) -> bool:

@@ -189,6 +189,9 @@ def _merge_by(first: ir.Parallel, second: ir.Parallel, a: Linear, b: Linear, out
 def _crossed(
     conflict: tuple[ir.Buffer, dependence.Touch, dependence.Touch] | None, first: ir.Parallel, second: ir.Parallel
 ) -> str:
+    extents = (extent for loop in (first, second) for extent in loop.extents)
+    if any(not isinstance(var, ir.Uniform) for var in ir.variables(*extents)):
+        return "a loop's extent is read from an array, so its iterations cannot be matched with the other's"
     if conflict is None:
         counts = (" x ".join(_extent(extent) for extent in loop.extents) for loop in (first, second))
         return "the loops have different extents, {} and {}".format(*counts)

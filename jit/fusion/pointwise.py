@@ -47,7 +47,9 @@ class Pointwise:
         value = values[key]
         used = dict.fromkeys(ir.variables(value))
         if any(isinstance(var, ir.Uniform) for var in used):
-            raise Refused("it uses a Param, and a library's epilogue takes only constants")
+            raise Refused(
+                "it uses a Param or the number of a row in a batch, and a library's epilogue takes only constants"
+            )
         inputs = {var: element for var, element in reader.inputs.values() if var in used}
         terms = (atom for element in (output, *inputs.values()) for atom in element.offset.terms)
         if len(inputs) < len(used) or any(atom not in loop.indices for atom in terms):

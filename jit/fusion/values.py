@@ -10,11 +10,8 @@ from typing import NamedTuple
 from hybrid.jit import ir, ops
 from hybrid.jit.fusion import dependence
 from hybrid.jit.linear import Linear
-from hybrid.jit.passes import simplify
+from hybrid.jit.passes import simplify, teams
 from hybrid.jit.types import ArrayType, is_narrow, kind
-
-MOST_ROW_BYTES = 32 << 10
-"""What a team may keep in shared memory."""
 
 
 class _Held(NamedTuple):
@@ -28,7 +25,8 @@ _Known = dict[ir.Buffer, dict[Hashable, _Held]]
 
 def as_stored(value: ir.Expr) -> ir.Expr:
     """`value` as memory would give it back. Otherwise a product could fuse with a later sum, unrounded."""
-    rounds = kind(value.dtype) in "fc" and not is_narrow(value.dtype) and not isinstance(value, ir.Const)
+    exact = isinstance(value, ir.Const) or _is_stored(value)
+    rounds = kind(value.dtype) in "fc" and not is_narrow(value.dtype) and not exact
     return ops.apply("stored", value) if rounds else value
 
 
@@ -82,7 +80,8 @@ def _branch(stmt: ir.If, known: _Known, changing: set[ir.Var]) -> ir.Stmt:
     ends = _copy(known), _copy(known)
     arms = [list(_forward(arm, end, changing)) for arm, end in zip(ir.blocks(stmt), ends, strict=True)]
     inside = ir.defined([stmt])
-    for buffer in [buffer for buffer in ends[0] | ends[1] if buffer in ir.touched([stmt])[1]]:
+    written = ir.touched([stmt])[1]
+    for buffer in [buffer for buffer in known | ends[0] | ends[1] if buffer in written]:
         known[buffer] = joined = {}
         then, otherwise = (end.get(buffer, {}) for end in ends)
         for key, held in then.items():
@@ -95,6 +94,29 @@ def _branch(stmt: ir.If, known: _Known, changing: set[ir.Var]) -> ir.Stmt:
                 held = _Held(held.offset, var, computed=True)
             joined[key] = held
     return replace(stmt, then=tuple(arms[0]), otherwise=tuple(arms[1]))
+
+
+def round_reloaded(body: ir.Body) -> ir.Body:
+    """Later passes and compilers forward stores too. So those that a load follows are rounded here."""
+    stmts, loaded, followed = list(ir.walk(body)), set[ir.Buffer](), set[int]()
+    for stmt in reversed(stmts):
+        if isinstance(stmt, ir.Load):
+            loaded.add(stmt.buffer)
+        elif isinstance(stmt, ir.Store) and stmt.buffer in loaded:
+            followed.add(id(stmt))
+    exact = {stmt.target for stmt in stmts if isinstance(stmt, ir.Assign) and _is_stored(stmt.value)}
+    exact -= ir.reassigned(body)
+
+    def change(stmt: ir.Stmt) -> list[ir.Stmt]:
+        if id(stmt) not in followed or not isinstance(stmt, ir.Store) or stmt.values[0] in exact:
+            return [stmt]
+        return [replace(stmt, values=(as_stored(stmt.values[0]),))]
+
+    return ir.transform(body, change)
+
+
+def _is_stored(value: ir.Expr) -> bool:
+    return isinstance(value, ir.Op) and value.name == "stored"
 
 
 def drop_dead(body: ir.Body, dead: Collection[ir.Buffer]) -> ir.Body:
@@ -131,8 +153,10 @@ def _localized(loop: ir.Parallel, buffer: ir.Buffer) -> ir.Parallel:
     low, high = min(place.bounds[0] for place in places), max(place.bounds[1] for place in places)
     accesses = tuple(stmt for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Access) and stmt.buffer is buffer)
     inside = ir.defined(loop.body)
+    taken = sum(stmt.buffer.type.nbytes for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Allocate))
+    room = teams.SHARED_BUDGET["locals"] if ir.contains(loop.body, ir.Parallel) else teams.LARGEST_PRIVATE
     if (
-        (high - low + 1) * buffer.type.dtype.itemsize > MOST_ROW_BYTES
+        taken + (high - low + 1) * buffer.type.dtype.itemsize > room
         or any(var not in inside for place in places for var in ir.variables(*place.terms))
         or not all(dependence.confined(a, b, loop.indices, {*loop.indices, *inside}) for a in offsets for b in offsets)
         or ir.contains(accesses, ir.Atomic)

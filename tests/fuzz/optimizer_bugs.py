@@ -42,7 +42,7 @@ BUGS = [
         "an update starts a buffer's new life",
         "graphs",
         "optimizer/versions.py",
-        "for use in uses if not any(use.usage.reads for use in uses) else ():",
+        "for use in uses if not any(use.usage.inherits for use in uses) else ():",
         "for use in uses:",
     ),
     Bug(

@@ -267,3 +267,69 @@ def test_a_long_chain_is_cut_into_bounded_kernels():
         plan.execute()
         assert groups(plan) == [32, 32, 6]
     assert (x == 70).all()
+
+
+def test_a_value_is_not_forwarded_past_a_branch_whose_loops_change_it():
+    def first(s):
+        s[0] = 1
+
+    def update(flag, s, x):
+        if flag[0]:
+            for k in range(len(x)):
+                s[0] += x[k]
+        else:
+            for k in range(len(x)):
+                s[0] -= x[k]
+
+    def copy(s, out):
+        out[0] = s[0]
+
+    def case(a):
+        s = a.temp(1, np.float32)
+        return [(first, s), (update, a.of(np.ones(1)), s, a.of(np.ones(100, np.float32))), (copy, s, a.whole(1))]
+
+    check(case, [3])
+
+
+@pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.parametrize("columns", [4, 128])
+@everywhere
+def test_a_product_is_rounded_before_a_later_loop_of_its_row_subtracts(kept, columns, where):
+    def product(a, b, out):
+        for i, j in hy.parallel(*a.shape):
+            out[i, j] = a[i, j] * b[i, j]
+
+    def less_the_peak(x, y, out):
+        for i in hy.parallel(len(x)):
+            peak = np.float32(-np.inf)
+            for j in hy.parallel(x.shape[1]):
+                peak = max(peak, x[i, j])
+            for j in hy.parallel(x.shape[1]):
+                out[i, j] = y[i, j] - peak
+
+    def case(a):
+        x, y, z, out = (a.real((8, columns)) for _ in range(4))
+        between = a.real(x.shape) if kept else a.temp(x.shape, x.dtype)
+        return [(product, x, y, between), (less_the_peak, z, between, out)]
+
+    check(case, [2], device=where)
+
+
+def test_a_kernel_with_nothing_to_do_keeps_no_others_apart():
+    def double(x, out):
+        for i in hy.parallel(len(x)):
+            out[i] = 2 * x[i]
+
+    def case(a):
+        x, none = a.whole(9), a.whole(0)
+        return [(double, x, x), (double, none, none), (double, x, x)]
+
+    check(case, [3], "nothing to do")
+
+
+def test_an_extent_from_an_array_is_given_as_the_reason():
+    def double(n, x):
+        for i in hy.parallel(n[0]):
+            x[i] *= 2
+
+    check(lambda a: [(double, a.of(np.array([5])), a.whole(9))] * 2, [1, 1], "extent is read from an array")

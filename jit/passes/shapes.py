@@ -6,7 +6,7 @@ The choices depend on the loop alone and not on the card, so that a kernel compi
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hybrid.jit import ir
 from hybrid.jit.passes.distribute import item_count
@@ -22,6 +22,7 @@ RESIDENT_BLOCKS = 256
 MOST_BLOCKS = 2**31 - 1
 MOST_STATEMENTS = 640
 """What unrolling may grow a loop body to."""
+_MOST_PIECES = 12
 
 
 def power_of_two(at_least: int) -> int:
@@ -69,6 +70,16 @@ class Work:
         low, high = ir.bounds(item_count(loop, width))
         unroll = 1 if plain or heavy else max(min(MOST_STATEMENTS // (width * size), 8 if width > 1 else 32), 1)
         return Work(width, max(high, 1), low == high, unroll, heavy)
+
+    def evened(self, size: int) -> Work:
+        """Narrower, if a short row then goes into a team of `size` with nothing left over, and so unrolls whole."""
+        for factor in (1, 2, 4) if self.exact and self.items > size else ():
+            each, left = divmod(self.items * factor, size)
+            if not left and self.width >= 2 * factor and each <= min(self.most_unroll * factor, _MOST_PIECES):
+                return replace(
+                    self, width=self.width // factor, items=self.items * factor, most_unroll=max(each, self.most_unroll)
+                )
+        return self
 
     def unroll_in_team(self, size: int) -> int:
         """A short row is unrolled whole, so that it stays in registers from one loop to the next."""

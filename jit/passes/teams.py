@@ -208,7 +208,7 @@ class Lowering:
             shares = self._spread(lowered, team, size, width, unroll)
         else:
             lowered = replace(loop, body=tuple(self.serial(loop.body, ALONE, Hazards(), nested=True)))
-            work = Work.of(lowered, self.optimize)
+            work = Work.of(lowered, self.optimize).evened(team.size)
             spare = work.exact and work.items * work.width <= team.size and not loop.reductions
             shares = distribute(lowered, team, 1 if spare else work.width, work.unroll_in_team(team.size))
         return [*state.reset(loop), *shares, *self._all_reduce(loop, team)]

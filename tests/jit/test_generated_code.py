@@ -78,8 +78,9 @@ def test_wide_accesses_and_nothing_slow(name):
     assert not re.search(r"\.f64|\.local|(div|rem)\.[su]64|\b(atom|red)\.\S*f32", ptx)
 
 
-def test_a_row_is_loaded_once():
-    ptx = hy.compile(softmax, temp(N, 1024), temp(N, 1024)).ptx
+@pytest.mark.parametrize("shape, dtype", [((N, 1024), "f4"), ((64, 192), "f4"), ((64, 384), "f2"), ((1, 576), "f2")])
+def test_a_row_is_loaded_once(shape, dtype):
+    ptx = hy.compile(softmax, *(temp(*shape, dtype=dtype) for _ in range(2))).ptx
     assert ptx.count("ld.global") == ptx.count("st.global")
 
 

@@ -220,3 +220,21 @@ def test_cutlass_is_not_compiled_to_be_timed_on_a_small_result():
         plan.execute()
         assert "nvidia/cutlass takes seconds to prepare" in plan.explain()
     np.testing.assert_allclose(out, (a @ a) ** 3, 1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_relu_stays_out_of_cublaslt_if_no_algorithm_keeps_nan(monkeypatch, tmp_path, deterministic):
+    def relu(y):
+        for i, j in hy.parallel(*y.shape):
+            y[i, j] = max(y[i, j], 0)
+
+    monkeypatch.setenv("HYBRID_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("hybrid.providers.cublaslt.plans._Plan._probe", lambda *_: [])
+    a, b, out = whole((37, 21), F16), whole((21, 19), F16), np.zeros((37, 19), F16)
+    b[3, 5] = np.nan
+    graph = hy.TaskGraph("g").library_task("product", cublas.gemm, a, b, out).task("relu", relu, out)
+    with hy.ExecutionPlan(graph, deterministic=deterministic) as plan:
+        plan.execute()
+        assert "would turn NaN into zero" in plan.explain()
+    assert (np.isnan(out) == (np.arange(19) == 5)).all()

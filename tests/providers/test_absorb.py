@@ -187,24 +187,6 @@ def test_cublaslt_keeps_nan_through_relu(monkeypatch, dtype, m, k, n):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_a_relu_stays_out_of_cublaslt_if_no_algorithm_keeps_nan(monkeypatch, tmp_path, deterministic):
-    def relu(y):
-        for i, j in hy.parallel(*y.shape):
-            y[i, j] = max(y[i, j], 0)
-
-    monkeypatch.setenv("HYBRID_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("hybrid.providers.cublaslt.plans._Plan._probe", lambda *_: [])
-    a, b, out = random((37, 21), F16), random((21, 19), F16), np.zeros((37, 19), F16)
-    b[3, 5] = np.nan
-    graph = hy.TaskGraph("g").library_task("product", cublas.gemm, a, b, out).task("relu", relu, out)
-    with hy.ExecutionPlan(graph, deterministic=deterministic) as plan:
-        plan.execute()
-        assert "would turn NaN into zero" in plan.explain()
-    assert (np.isnan(out) == (np.arange(19) == 5)).all()
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype, channels, order", [(F16, 64, "K"), (F16, 4, "K"), (BF16, 16, "C"), (F32, 16, "C")])
 def test_cudnn_keeps_nan_through_relu(monkeypatch, dtype, channels, order):
     x, w = (nhwc(shape, dtype).copy(order) for shape in [(2, 14, 14, channels), (32, 3, 3, channels)])

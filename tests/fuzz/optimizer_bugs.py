@@ -63,8 +63,8 @@ BUGS = [
         "a temporary's life ends before a loop's next pass",
         "graphs",
         "planning/lifetimes.py",
-        "if loops and storage in self._inherited and not staging:",
-        "if False:",
+        "[*left, last.step][0].last",
+        "last.step.last",
     ),
     Bug(
         "a temporary's life ends a call early",

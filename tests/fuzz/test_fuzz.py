@@ -12,7 +12,8 @@ from hybrid import cli
 from hybrid.fuzz import graphs, phases, sanitizers
 from hybrid.fuzz.graphs.script import Buffer, Call, Graph, Ref, Run, Script, parts
 from hybrid.fuzz.workers import Pool
-from tests.fuzz import planner_bugs, plants, prove
+from tests import emulator
+from tests.fuzz import emulated, planner_bugs, plants, prove, reach
 
 
 def fuzz(out, *options):
@@ -29,9 +30,17 @@ def test_a_short_pass_finds_nothing(device, tmp_path, capsys):
 
 
 def test_a_seed_always_gives_the_same_graph():
-    """Under any Python, NumPy and hash seed. A change to the generator changes this digest, and the seed below."""
+    """Under any Python, NumPy and hash seed. A change to the generator changes this digest, and the seeds below."""
     text = "".join(graphs.generate(seed).script.text() for seed in range(40))
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "34ccbb37e590f374"
+
+
+@pytest.mark.skipif(not emulator.available(), reason="the CUDA emulator needs g++ 11 or later")
+def test_graphs_that_reach_the_optimiser_pass_on_the_emulator():
+    seeds = 3, 4
+    found = set().union(*(reach.reached(seed, "cpu") for seed in seeds))
+    assert {"one loop", "unrolled loops", "an epilogue of cuBLASLt", "independent calls"} <= found
+    assert not list(emulated.failures(seeds))
 
 
 def test_a_graph_shrinks_to_the_task_that_matters():

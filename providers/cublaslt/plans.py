@@ -146,7 +146,8 @@ class _Plan:
 
     def _keeping_nan(self, key: str, candidates: dict[str, Any]) -> dict[str, Any]:
         """The relu of some algorithms turns NaN into zero, and only running them tells which."""
-        session, key, strict = self.context.session, f"keeps NaN {key}", self.options.get("must_keep_nan")
+        session, strict = self.context.session, self.options.get("must_keep_nan")
+        key = f"keeps NaN {key} {list(candidates)}"  # an algorithm's bytes may differ in the next process
         if (known := session.recall(key)) is None:
             try:
                 known = " ".join(self._probe(candidates))

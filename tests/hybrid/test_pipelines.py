@@ -175,7 +175,7 @@ def test_a_thousand_lengths_take_bounded_memory():
         def f(x, out):
             ones, t = np.ones(len(x), np.float32), hy.temp(x.shape, x.dtype)
             graph = moving(x, t).transfer_to_device(ones, mode=hy.FIRST_EXECUTION)
-            return graph.library_task("dot", cublas.dot, t, ones, out).task("double", double, out, out)
+            return graph.library_task("dot", cublas.dot, t, ones, out).pin("dot").task("double", double, out, out)
 
         def resident():
             gc.collect()

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.hybrid.gates import sleep
+
 torch = pytest.importorskip("torch")
 
 # By path, since any installed package named `docs` would hide the folder.
@@ -57,7 +59,7 @@ def test_calls_do_not_wait_for_the_gpu(device):
     for _ in range(2):  # the first round builds the plan, and fills PyTorch's pool
         results = None
         torch.cuda.synchronize()
-        torch.cuda._sleep(2_000_000_000)
+        sleep(torch, 1)
         slept = torch.cuda.current_stream().record_event()
         results = [torch_op.project(batch, weight, k + 1.0) for k, batch in enumerate(batches)]
     assert not slept.query()

@@ -11,9 +11,18 @@ from hybrid.provider import Context, Prepared, compile_cuda, operation
 from tests.hybrid.toys import Mover, move
 
 PATIENCE = 20  # seconds, after which a gate opens by itself, so that a failing test ends
+# clock64(), which torch.cuda._sleep reads, counts for one multiprocessor. When processes share a card, a kernel may
+# be resumed on another whose count is far behind, and would then wait for minutes.
+NOW = """
+__device__ long long now() {
+    long long nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+"""
 SPIN = """
-extern "C" __global__ void spin(const volatile int* open, float* out, const float* source, int count) {
-    for (long long start = clock64(); !*open && clock64() - start < %dLL;) {}
+extern "C" __global__ void spin(const volatile int* open, long long most, float* out, const float* source, int count) {
+    for (long long start = now(); !(open && *open) && now() - start < most;) {}
     for (int k = 0; k < count; ++k) out[k] = source[k];
 }
 """
@@ -69,13 +78,28 @@ class Gatekeeper(Mover):
 def _spin(arch):
     from cuda.bindings import driver
 
-    _, module = driver.cuModuleLoadData(compile_cuda("spin", SPIN % (PATIENCE * 2 * 10**9), arch))
-    return driver.cuModuleGetFunction(module, b"spin")[1]
+    _, module = driver.cuModuleLoadData(compile_cuda("spin", NOW + SPIN, arch))
+    function = driver.cuModuleGetFunction(module, b"spin")[1]
+    kinds = ctypes.c_void_p, ctypes.c_longlong, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
+
+    def launch(stream, word, seconds, out=0, source=0, count=0):
+        arguments = (word, int(seconds * 1e9), out, source, count), kinds
+        (status,) = driver.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream, arguments, 0)
+        assert not status, status
+
+    return launch
+
+
+def sleep(torch, seconds):
+    """Holds up PyTorch's current stream."""
+    gpu = hy.devices()[0]
+    with gpu.current():
+        _spin("sm_{}{}".format(*gpu.compute_capability))(torch.cuda.current_stream().cuda_stream, 0, seconds)
 
 
 class GateContext(Context):
     def __init__(self, session):
-        self.stream, self.function = session.stream, _spin("sm_{}{}".format(*session.device.compute_capability))
+        self.stream, self.spin = session.stream, _spin("sm_{}{}".format(*session.device.compute_capability))
 
     def prepare(self, operation, addresses):
         return Passage(self, operation, addresses)
@@ -88,15 +112,11 @@ class Passage(Prepared):
 
     def rebind(self, addresses):
         word = ctypes.addressof(self.operation.options["gate"].word)
-        self.values = word, addresses["out"], addresses["source"], self.operation["out"].size
+        self.values = word, PATIENCE, addresses["out"], addresses["source"], self.operation["out"].size
         return True
 
     def enqueue(self, workspace, state):
-        from cuda.bindings import driver
-
-        arguments = self.values, (ctypes.c_void_p,) * 3 + (ctypes.c_int,)
-        (status,) = driver.cuLaunchKernel(self.context.function, 1, 1, 1, 1, 1, 1, 0, self.context.stream, arguments, 0)
-        assert not status, status
+        self.context.spin(self.context.stream, *self.values)
 
 
 def gated(gate, name="g"):

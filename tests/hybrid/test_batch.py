@@ -9,6 +9,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.providers import cublas, cufft
+from tests.hybrid.gates import sleep
 from tests.hybrid.toys import add, double, execute, gather, move
 
 ROWS, WIDTH = 40, 4
@@ -587,7 +588,7 @@ def test_a_tensor_with_the_same_rows_is_ordered_against_its_stream():
         out = torch.zeros(4099, 64, device="cuda")
         graph = hy.TaskGraph("g").library_task("gemm", cublas.gemm, x, w, out, beta=1).task("bump", bump, out)
         with hy.ExecutionPlan(graph, batch="100KB") as plan:
-            torch.cuda._sleep(50_000_000)
+            sleep(torch, 0.025)
             out.fill_(5)
             plan.launch()
             result = (out * 2).cpu().numpy()

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 import hybrid as hy
+from tests.hybrid.gates import NOW, sleep
 from tests.hybrid.toys import add, blank, double, execute, moving, numbers
 
 pytestmark = pytest.mark.gpu
 
-CYCLES = 100_000_000  # about 50 ms
+DELAY = 0.05  # seconds
 LATE_ADD = """
-extern "C" __global__ void late_add(float* x, float step, long long cycles) {
-    for (long long start = clock64(); clock64() - start < cycles;) {}
+extern "C" __global__ void late_add(float* x, float step, long long nanoseconds) {
+    for (long long start = now(); now() - start < nanoseconds;) {}
     x[threadIdx.x] += step;
 }
 """
@@ -36,10 +37,10 @@ def jax(monkeypatch):
 @pytest.fixture
 def late_add(cupy):
     """Adds to eight CuPy floats, some time after it returns."""
-    kernel = cupy.RawKernel(LATE_ADD, "late_add")
+    kernel = cupy.RawKernel(NOW + LATE_ADD, "late_add")
 
     def launch(x, step):
-        kernel((1,), (8,), (x, np.float32(step), np.int64(CYCLES)))
+        kernel((1,), (8,), (x, np.float32(step), np.int64(DELAY * 1e9)))
 
     launch(cupy.asarray(blank()), 0)  # loading a kernel may wait for the device, which would hide a race
     cupy.cuda.Device().synchronize()
@@ -118,7 +119,7 @@ def test_each_execution_follows_torchs_stream(torch, default_stream, owner, cuda
     tensor = x if owner == "torch" else torch.from_dlpack(x)
 
     def write(step):
-        torch.cuda._sleep(CYCLES)
+        sleep(torch, DELAY)
         tensor.add_(step)
 
     write(0)
@@ -134,10 +135,10 @@ def test_an_array_exported_after_building_is_followed_too(torch):
         tensor = torch.from_dlpack(array).add_(0)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(CYCLES)
+            sleep(torch, DELAY)
             tensor.add_(1)
             plan.execute()
-            torch.cuda._sleep(CYCLES)
+            sleep(torch, DELAY)
             tensor.add_(1)
             assert (array.numpy() == 2).all()
     assert (out == 1).all()

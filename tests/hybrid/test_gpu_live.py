@@ -8,7 +8,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.providers import cublas
-from tests.hybrid.gates import Gate, gated
+from tests.hybrid.gates import Gate, gated, sleep
 from tests.hybrid.test_gpu_runtime import check_usable, in_a_new_thread, scripted
 from tests.hybrid.toys import add, blank, count_down, double, moving, numbers, one, python, scale
 
@@ -125,7 +125,7 @@ def test_a_launch_is_ordered_on_any_torch_stream_without_waiting(torch, device, 
             for k in range(6):
                 streams[k % 3].wait_stream(streams[k % 3 - 1])
                 with torch.cuda.stream(streams[k % 3]):
-                    torch.cuda._sleep(1_000_000)
+                    sleep(torch, 0.0005)
                     xs[k].add_(step * (k + 1))
                     handle = plan.launch(x=xs[k])
                     seen[k].copy_(tensor)

@@ -10,6 +10,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.providers import cublas
+from tests.hybrid.gates import sleep
 from tests.hybrid.toys import add, blank, double, gather, move, numbers
 from tests.optimizer.test_libraries import apply, choosing
 
@@ -243,7 +244,7 @@ def test_both_tools_follow_pytorchs_stream_and_refuse_its_capture():
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             for tool, late in ((plan.verify, index.zero_), (plan.profile, lambda: x.fill_(5))):
-                torch.cuda._sleep(100_000_000)
+                sleep(torch, 0.05)
                 late()
                 assert tool()
             assert total.tolist() == [5] * 8

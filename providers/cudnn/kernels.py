@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import hybrid as hy
+from hybrid.providers import activations
 
-_HALF, _ONE, _LOWEST = np.float32(0.5), np.float32(1), np.finfo(np.float32).min
-_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
-    None: lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "tanh": lambda x: np.tanh(x),
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu": lambda x: _HALF * x * (_ONE + math.erf(x * math.sqrt(0.5))),
-    "gelu_tanh": lambda x: _HALF * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
-}
+_LOWEST = np.finfo(np.float32).min
 
 
 def clear(out: Any) -> None:
@@ -117,4 +107,4 @@ def finish(sums: Any, bias: Any, channel_axis: int, residual: Any, activation: s
             total += bias[index[channel_axis]]
         if residual is not None:
             total += residual[index]
-        out[index] = _ACTIVATIONS[activation](total)
+        out[index] = total if activation is None else activations.BY_NAME[activation](total)

@@ -141,13 +141,25 @@ class _Plan:
             api.matmul_preference_destroy(preference)
         return [found[k : k + 1] for k in range(count[0]) if found["state"][k] == 0]
 
+    def _name(self, candidate: Any) -> str:
+        """Its settings. An algorithm's own bytes differ from process to process."""
+        api, written, settings = self.api, np.zeros(1, np.uint64), []
+        for attribute in api.MatmulAlgoConfigAttribute:
+            value = np.zeros(1, api.get_matmul_algo_config_attribute_dtype(attribute))
+            with contextlib.suppress(api.cuBLASLtError):  # the bindings may know more settings than the library
+                api.matmul_algo_config_get_attribute(
+                    candidate.ctypes.data, attribute, value.ctypes.data, value.nbytes, written.ctypes.data
+                )
+            settings.append(str(value[0]))
+        return ".".join(settings)
+
     def _try(self, candidate: Any, scratch: Mapping[str, int], workspace: int) -> None:
         self.launch(candidate, scratch, self.units, workspace)
 
     def _keeping_nan(self, key: str, candidates: dict[str, Any]) -> dict[str, Any]:
         """The relu of some algorithms turns NaN into zero, and only running them tells which."""
         session, strict = self.context.session, self.options.get("must_keep_nan")
-        key = f"keeps NaN {key} {list(candidates)}"  # an algorithm's bytes may differ in the next process
+        key = f"keeps NaN {key} {sorted(candidates)}"
         if (known := session.recall(key)) is None:
             try:
                 known = " ".join(self._probe(candidates))
@@ -186,7 +198,7 @@ class _Plan:
 
     def choose(self, key: str, addresses: Mapping[str, int]) -> None:
         session = self.context.session
-        candidates = {candidate["algo"].tobytes().hex(): candidate for candidate in self._candidates(addresses)}
+        candidates = {self._name(candidate): candidate for candidate in self._candidates(addresses)}
         if candidates and self.options["activation"] == "relu":
             candidates = self._keeping_nan(key, candidates)
         self.chosen = tuning.fastest(session, key, candidates, self.views, self._try, _workspace_bytes)

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -159,3 +163,24 @@ def test_a_scale_of_zero():
     expected = exact(residual)
     call(cublaslt.matmul, a, a.T, residual, residual=residual, scale_a=0)
     assert_close(residual, expected)
+
+
+@pytest.mark.gpu
+def test_the_next_process_times_nothing(tmp_path):
+    """Whatever is timed is written to the cache."""
+    program = """
+import numpy as np, hybrid as hy
+from hybrid.providers import cublaslt
+graph = hy.TaskGraph("g")
+for k, (dtype, rows) in enumerate([("f4", 8), ("f4", 128), ("f4", 1000), ("f2", 128)]):
+    a, b, out = np.ones((rows, 384), dtype), np.ones((384, 256), dtype), np.zeros((rows, 256), dtype)
+    graph.library_task(str(k), cublaslt.matmul, a, b, out, activation="relu").pin(str(k))
+hy.ExecutionPlan(graph).close()
+"""
+    entries = []
+    for _ in range(2):
+        subprocess.run(
+            [sys.executable, "-c", program], env=os.environ | {"HYBRID_CACHE_DIR": str(tmp_path)}, check=True
+        )
+        entries.append({(path, path.stat().st_ino) for path in tmp_path.rglob("*") if path.is_file()})
+    assert entries[0] and entries[0] == entries[1]

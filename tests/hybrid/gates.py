@@ -11,8 +11,8 @@ from hybrid.provider import Context, Prepared, compile_cuda, operation
 from tests.hybrid.toys import Mover, move
 
 PATIENCE = 20  # seconds, after which a gate opens by itself, so that a failing test ends
-# clock64(), which torch.cuda._sleep reads, counts for one multiprocessor. When processes share a card, a kernel may
-# be resumed on another whose count is far behind, and would then wait for minutes.
+# Not clock64(), which torch.cuda._sleep reads. It starts again from zero when any process on the card makes an illegal
+# access, as some tests do, and a wait on it then lasts for minutes.
 NOW = """
 __device__ long long now() {
     long long nanoseconds;

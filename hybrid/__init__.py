@@ -1,6 +1,6 @@
 """GPU pipelines from plain Python functions and CUDA-X libraries, replayed as one CUDA Graph."""
 
-from hybrid import provider
+from hybrid import provider, random
 from hybrid.array import Array, asarray, empty, zeros
 from hybrid.devices.base import Device
 from hybrid.devices.select import devices
@@ -60,6 +60,7 @@ __all__ = [
     "parallel",
     "pipeline",
     "provider",
+    "random",
     "simulate",
     "temp",
     "zeros",

@@ -46,11 +46,11 @@ def sdpa(
     `k` and `v` may have fewer heads than `q`: each then serves a run of query heads. With `causal=True` query `i` sees
     keys `0..i`; with `"bottom_right"` the last query sees the last key. `kv_lengths` holds the number of keys in use
     for each batch entry, and is read on the device, as `scale` is if it is a `hy.Param` or a one-element array.
-    A query that sees no key gives zeros.
+    A query that sees no key gives zeros. cuDNN fuses no float32 attention, so that runs as a plain kernel.
     """
     q, k, v, out = _arrays(q=q, k=k, v=v, out=out)
     checks.fixed(causal=causal)
-    checks.dtype_in("q", q, (F16, BF16), "cuDNN fuses no other attention: cast it, or use cublas.gemm and softmax")
+    checks.dtype_in("q", q, _FLOATS, "Cast it, or use cublas.gemm and softmax")
     for name, view in {"q": q, "k": k, "v": v, "out": out}.items():
         checks.rank_is(name, view, 4)
         checks.dtype_in(name, view, (q.dtype,))

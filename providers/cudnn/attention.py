@@ -9,6 +9,8 @@ import numpy as np
 
 import hybrid as hy
 from hybrid.provider import Kernel, Operation
+from hybrid.providers.cudnn import decoding
+from hybrid.providers.cudnn.kernels import keys_in_use, keys_seen
 from hybrid.providers.indexing import factor, is_safe, scalar
 
 _MOST_KEYS, _MOST_HEAD_SIZE = 1024, 128
@@ -53,13 +55,12 @@ def attend(
     blocks = -(-queries // (16 * warps))
     b, h, block = ctx.group_idx // blocks // heads, ctx.group_idx // blocks % heads, ctx.group_idx % blocks
     top, shared_head = (block * warps + ctx.warp) * 16, h // (heads // k.shape[1])
-    length = k.shape[2] if lengths is None or lengths[b] > k.shape[2] else min(max(int(lengths[b]), 0), k.shape[2])
+    length = keys_in_use(lengths, b, k.shape[2])
     factor = scalar(scale, np.float32)
     steepness = np.float32(math.log2(math.e)) * (abs(factor) if factor != 0 else 1)
 
     def seen(query: Any) -> Any:
-        """How many keys it sees, which may be less than none."""
-        return min(query + 1 + (length - queries if causal == "bottom_right" else 0), length) if causal else length
+        return keys_seen(query, queries, length, causal)
 
     needed = seen((block + 1) * warps * 16 - 1)
 
@@ -136,15 +137,17 @@ def alternatives(operation: Operation) -> dict[str, list[Operation | Kernel]]:
     lengths = operation["kv_lengths"] if "kv_lengths" in operation else None
     scale = operation["scale"] if "scale" in operation else operation.options["scale"]
     batch, heads, queries, size = q.shape
-    if not (0 < k.shape[2] <= _MOST_KEYS and 0 < size <= _MOST_HEAD_SIZE and v.shape[3] <= _MOST_HEAD_SIZE):
+    if not (q.size and k.size and v.size and is_safe(out, q, k, v, lengths, scale)):
         return {}
-    if not is_safe(out, q, k, v, lengths, scale):
+    args = q, k, v, lengths, out, factor(scale), operation.options["causal"]
+    if queries == 1 and (found := decoding.ways(*args)):
+        return found
+    if k.shape[2] > _MOST_KEYS or max(size, v.shape[3]) > _MOST_HEAD_SIZE or q.dtype.itemsize != 2:
         return {}
     # A larger group shares its keys among more queries, and a smaller one spreads little work over more of the GPU.
     tiles, ways = -(-queries // 16), dict[str, list[Operation | Kernel]]()
     for most in (8, 4) if batch * heads * tiles >= _MANY_WARPS else (4, 2):
         warps = min(most, 1 << (tiles - 1).bit_length())
         name, grid = f"a kernel, {16 * warps} queries a group", hy.Grid(batch * heads * -(-tiles // warps), 32 * warps)
-        args = q, k, v, lengths, out, factor(scale), operation.options["causal"]
         ways[name] = [Kernel(f"attention in {name}", attend, args, grid)]
     return ways

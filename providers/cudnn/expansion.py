@@ -14,6 +14,7 @@ from hybrid.providers.bindings import F32, I32
 from hybrid.providers.cudnn import kernels
 from hybrid.providers.cudnn.layouts import ALIGNMENT, NHWC, Order, dense_order, image_order
 from hybrid.providers.cudnn.windows import Window
+from hybrid.providers.indexing import factor
 from hybrid.providers.staging import Stage, dense_temp, is_dense
 
 Steps = list[Operation | Kernel]
@@ -27,6 +28,8 @@ def sdpa(stage: Stage) -> Steps:
     out, queries, keys = views["out"], views["q"].shape[2], views["k"].shape[2]
     if not keys:
         return [Kernel("zeros, as there are no keys", kernels.clear, (out,))]
+    if out.dtype == F32:
+        return _attention_in_a_kernel(stage)
     blind: Steps = []
     if options["causal"] == "bottom_right" and "kv_lengths" not in views and queries >= keys:
         if queries > keys:
@@ -54,6 +57,16 @@ def sdpa(stage: Stage) -> Steps:
         elif name == "out" and stage.clashes("out", "q", "k", "v", "kv_lengths"):
             stage.copy(name, "it overlaps an input")
     return (_with_lengths(stage) if "kv_lengths" in views else stage.steps()) + blind
+
+
+def _attention_in_a_kernel(stage: Stage) -> Steps:
+    views, options = stage.views, stage.options
+    if stage.clashes("out", *(name for name in views if name != "out")):
+        stage.copy("out", "it overlaps an input")
+    q, k, v, out = (views[name] for name in ("q", "k", "v", "out"))
+    scale = factor(views["scale"] if "scale" in views else options["scale"])
+    args = q, k, v, views.get("kv_lengths"), out, scale, options["causal"]
+    return [*stage.before, Kernel("attention in float32, which cuDNN lacks", kernels.attend, args), *stage.after]
 
 
 def _with_lengths(stage: Stage) -> Steps:

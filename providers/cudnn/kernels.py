@@ -8,6 +8,7 @@ import numpy as np
 
 import hybrid as hy
 from hybrid.providers import activations
+from hybrid.providers.indexing import scalar
 
 _LOWEST = np.finfo(np.float32).min
 
@@ -48,12 +49,43 @@ def normalize(x: Any, weight: Any, bias: Any, eps: Any, out: Any, centred: bool)
             out[i, j] = value if bias is None else value + bias[j]
 
 
+def keys_in_use(lengths: Any, b: int, keys: int) -> int:
+    return keys if lengths is None or lengths[b] > keys else min(max(int(lengths[b]), 0), keys)
+
+
+def keys_seen(query: Any, queries: int, length: int, causal: bool | str) -> Any:
+    """It may be less than none."""
+    return min(query + 1 + (length - queries if causal == "bottom_right" else 0), length) if causal else length
+
+
+def attend(q: Any, k: Any, v: Any, lengths: Any, out: Any, scale: Any, causal: bool | str) -> None:
+    batch, heads, queries, size = q.shape
+    for b, h, i in hy.parallel(batch, heads, queries):
+        keys, values = k[b, h // (heads // k.shape[1])], v[b, h // (heads // k.shape[1])]
+        seen = max(keys_seen(i, queries, keys_in_use(lengths, b, len(keys)), causal), 0)
+        shares, peak, total = hy.local(len(keys), np.float32), np.float32(-np.inf), np.float32(0)
+        for j in hy.parallel(seen):
+            score = np.float32(0)
+            for d in range(size):
+                score += q[b, h, i, d] * keys[j, d]
+            shares[j] = score = score * scalar(scale, np.float32)
+            peak = max(peak, score)
+        for j in hy.parallel(seen):
+            shares[j] = share = np.exp(shares[j] - peak)
+            total += share
+        for d in hy.parallel(out.shape[3]):
+            mean = np.float32(0)
+            for j in range(seen):
+                mean += shares[j] * values[j, d]
+            out[b, h, i, d] = mean / total if seen else 0
+
+
 def read_lengths(lengths: Any, keys: int, bottom_right: bool, steps: Any, made: Any, out: Any) -> None:
     """Fills the library's arrays, and clears the rows that see no key, which it may leave unwritten."""
     q_lengths, kv_lengths, k_offsets, v_offsets = made
     batch, heads, queries, size = out.shape
     for b, h in hy.parallel(batch, heads):
-        length = keys if lengths[b] > keys else max(int(lengths[b]), 0)
+        length = keys_in_use(lengths, b, keys)
         if h == 0:
             q_lengths[b], kv_lengths[b] = queries, length
             k_offsets[b], v_offsets[b] = b * steps[0], b * steps[1]

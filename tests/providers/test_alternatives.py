@@ -258,6 +258,33 @@ def test_attention(dtype, queries, keys, sizes, keywords):
     trials.check()
 
 
+@pytest.mark.parametrize(
+    "dtype, heads, keys, sizes, keywords",
+    [
+        (BF16, (6, 2), 300, (64, 64), {"kv_lengths": np.array([257, 1, 0]), "causal": "bottom_right"}),
+        (F16, (2, 2), 9, (20, 7), {"scale": -0.5}),
+        (F32, (2, 1), 2100, (4, 4), {"kv_lengths": np.array([9999, 2049, -1]), "scale": 0}),
+        pytest.param(F32, (4, 1), 70, (128, 96), {"causal": True}, marks=pytest.mark.gpu),
+        pytest.param(
+            F16, (32, 8), 9000, (128, 128), {"kv_lengths": np.array([9000, 513, 8191])}, marks=pytest.mark.gpu
+        ),
+        pytest.param(BF16, (96, 12), 77, (256, 256), {}, marks=pytest.mark.gpu),
+    ],
+)
+def test_attention_for_one_query(dtype, heads, keys, sizes, keywords):
+    q, k = random((3, heads[0], 1, sizes[0]), dtype), random((3, keys, heads[1], sizes[0]), dtype).swapaxes(1, 2)
+    v = random((3, heads[1], keys, sizes[1]), dtype)
+    q[1, 0, 0, 0] = np.nan
+    for b, length in enumerate(keywords.get("kv_lengths", ())):
+        k[b, :, max(length, 0) :] = v[b, :, max(length, 0) :] = np.nan
+    trials, expected = Trials(), attention(q, k, v, **keywords)
+    names = trials.add(
+        lambda out: ways(cudnn.sdpa, q, k, v, out, **keywords), poisoned(expected.shape, dtype), expected
+    )
+    assert all("warps for" in name for name in names)
+    trials.check()
+
+
 def test_attention_takes_huge_scores_and_leaves_long_sequences_to_the_library():
     q, k, v = (random((1, 1, 16, 16), BF16) for _ in range(3))
     q, k, trials = q * BF16(2**40), k * BF16(2**40), Trials()

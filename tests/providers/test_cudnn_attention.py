@@ -94,6 +94,22 @@ def test_a_later_plan_gives_the_same_bits():
     assert out.tobytes() == again.tobytes()
 
 
+@pytest.mark.parametrize("causal", [False, True, "bottom_right"])
+def test_float32(causal):
+    q, k, v, out = operands(9, 70, 20, np.float32, batch=3, value_size=5)
+    lengths = np.array([99, 4, 0])
+    k[1, :, 4:] = v[1, :, 4:] = np.nan
+    assert "attention in float32" in call(cudnn.sdpa, q, k, v, out, causal=causal, scale=-0.3, kv_lengths=lengths)
+    assert_close(out, attention(q, k, v, causal, -0.3, lengths))
+
+
+def test_float32_in_place_with_a_long_cache_and_a_scale_on_the_device():
+    q, k, v, _ = operands(2, 9000, 4, np.float32)
+    expected = attention(q, k, v, scale=0.75)
+    call(cudnn.sdpa, q, k, v, q, scale=np.array([0.75]))
+    assert_close(q, expected)
+
+
 def test_narrow_lengths():
     q, k, v, out = operands(3, 300)
     lengths = np.array([255, 0, 7, 0], np.uint8)[::2]
@@ -159,7 +175,7 @@ def test_empty_arrays():
 def test_refusals():
     q, k, v, out = operands(3, 5)
     for args, keywords, message in [
-        (operands(3, 5, dtype=np.float32), {}, "must be float16 or bfloat16.*cublas.gemm"),
+        (operands(3, 5, dtype=np.float64), {}, "float16 or bfloat16.*cublas.gemm"),
         (operands(3, 5, 264), {}, "at most 256"),
         (operands(3, 5, shared=3), {}, "4 heads.*k's 3"),
         ((q[0], k, v, out), {}, "q must have 4"),

@@ -379,6 +379,10 @@ class Launch:
     """Shared memory that is asked for at the launch."""
     steady: frozenset[Buffer] | None = None
     """Set if it may start before the launch before it ends, and waits inside. Loads of these arrays may move freely."""
+    once: frozenset[Buffer] = frozenset()
+    """The matrices of its matrix-vector products. Whole warps read them, each element once."""
+    cold: frozenset[Buffer] = frozenset()
+    """Those of them that will have left the caches before they are read again, and so should not displace anything."""
 
 
 def _gather(stmt: Stmt, names: tuple[str, ...]) -> Iterator[Any]:

@@ -28,6 +28,7 @@ from hybrid.jit.passes import (
     simplify,
     split,
     state,
+    tiles,
     updates,
     widen,
 )
@@ -183,7 +184,9 @@ def _lower_loops(body: ir.Body, memory: state.State, on_cuda: bool, optimize: bo
     body = nests.flatten(updates.resolve(body))
     body = nests.arrange(body) if optimize else body
     if on_cuda:
-        lowered = launches.lower(split.split(body) if optimize else body, memory, optimize, checked)
+        body, once = tiles.tile(split.split(body)) if optimize else (body, frozenset())
+        lowered = launches.lower(body, memory, optimize, checked)
+        lowered = [replace(each, once=once & ir.touched(each.body)[0]) for each in lowered]
         lowered = guards.lower(lowered, memory) if checked else lowered
     else:
         lowered = host.lower(body, memory, checked)

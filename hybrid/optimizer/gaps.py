@@ -9,12 +9,14 @@ from hybrid.jit import ir
 from hybrid.jit.passes.overlap import Overlap
 from hybrid.optimizer.regions import Regions
 from hybrid.planning.steps import Call, ControlCall, KernelCall, Step, walk
-from hybrid.view import overlaps
+from hybrid.view import identity, overlaps
 
 MOST_AWAITED_BYTES = 32 << 20
 """A kernel that waits inside loses the read-only cache for the arrays that it waits for. A long one gains nothing."""
 FEWEST_CACHED_BYTES = 16 << 20
 """A smaller array stays in the L2 cache whole, in whichever direction it is crossed."""
+FEWEST_COLD_BYTES = 64 << 20
+"""Weights that come to more do not stay in the L2 cache from one execution to the next."""
 MOST_UNROLLED_BYTES = 128 << 20
 """That an iteration moves. Beside more, a pass of a conditional node costs nothing."""
 MOST_ITERATIONS, MOST_LAUNCHES = 8, 40
@@ -29,8 +31,11 @@ def shorten(steps: Sequence[Step], known: dict[tuple[Call, Overlap], Call]) -> l
         calls = [call for step in run for call in step._calls]
         new: dict[Call, Call] = {}
         backwards = False
+        weights = {identity(u.view): u.view.nbytes for call in calls for u in call.uses if not written.meet(u.view)}
+        overflows = sum(weights.values()) >= FEWEST_COLD_BYTES
         for k, call in enumerate(calls):
-            backwards = not backwards and _meets_in_the_cache(call, calls[max(k - 1, 0) : k] + calls[k + 1 : k + 2])
+            shares = _meets_in_the_cache(call, calls[max(k - 1, 0) : k] + calls[k + 1 : k + 2])
+            backwards = shares and not backwards
             if isinstance(call, ControlCall):
                 unroll = _unroll(call)
                 bodies = tuple(tuple(visit(body, unroll > 1)) for body in call.bodies)
@@ -38,7 +43,8 @@ def shorten(steps: Sequence[Step], known: dict[tuple[Call, Overlap], Call]) -> l
             elif isinstance(call, KernelCall):
                 steady = frozenset(k for k, use in enumerate(call.uses) if not written.meet(use.view))
                 awaited = sum(use.view.nbytes for k, use in enumerate(call.uses) if k not in steady)
-                overlap = Overlap(steady if awaited <= MOST_AWAITED_BYTES else None, gated, backwards)
+                cold = steady if overflows and not shares else frozenset()
+                overlap = Overlap(steady if awaited <= MOST_AWAITED_BYTES else None, gated, backwards, cold)
                 made = replace(call, traced=replace(call.traced, overlap=overlap))
                 new[call] = made if gated else known.setdefault((call, overlap), made)
         return [replace(step, _calls=tuple(new.get(call, call) for call in step._calls)) for step in run]

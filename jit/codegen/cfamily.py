@@ -85,6 +85,9 @@ class Printer(Expressions, abc.ABC):
         self._declare: dict[tuple[int, ...], list[ir.Var]] = {}
         self._loops: list[_Breakable] = []
         self._returns: ir.Label | None = None
+        self._changing: set[ir.Var] = set()
+        self.packed: dict[ir.Expr, tuple[str, int]] = {}
+        """The variables that always hold an element of a pack which is in their scope: its name, and the place."""
 
     @abc.abstractmethod
     def signature(self, entry: Entry) -> contextlib.AbstractContextManager[None]:
@@ -97,7 +100,7 @@ class Printer(Expressions, abc.ABC):
     def print(self, entries: Sequence[Entry]) -> str:
         for entry in entries:
             body = entry.launch.body
-            self._declare = _declarations(body)
+            self._declare, self._changing, self.packed = _declarations(body), ir.reassigned(body), {}
             with self.signature(entry):
                 for buffer in dict.fromkeys(
                     getattr(s, name, None) for s in ir.walk(body) for name in ("buffer", "also")
@@ -158,17 +161,20 @@ class Printer(Expressions, abc.ABC):
         def target(var: ir.Var) -> str:
             return f"{self.type(var)} {self.operand(var)}" if var in inline else self.operand(var)
 
+        settled = [var for var in inline if var not in self._changing]
         match stmt:
             case ir.Assign():
                 self.line(f"{target(stmt.target)} = {self.text(stmt.value)};")
+                if settled and isinstance(stmt.value, ir.Var) and stmt.value in self.packed:
+                    self.packed[stmt.target] = self.packed[stmt.value]
             case ir.Load(targets=(var,)) if not self.moves_whole(stmt.buffer):
                 self.line(f"{target(var)} = {self._element(stmt)};")
             case ir.Load():
                 pack = self.name(object(), "pack")
                 parts = (f"{target(var)} = {pack}.at[{k}];" for k, var in enumerate(stmt.targets))
-                self.line(
-                    f"const auto {pack} = hy_load<{len(stmt.targets)}>(&{self._element(stmt)}); {' '.join(parts)}"
-                )
+                self.line(f"const auto {pack} = {self.wide_load(stmt)}(&{self._element(stmt)}); {' '.join(parts)}")
+                if len(stmt.targets) * stmt.buffer.type.dtype.itemsize >= 4:
+                    self.packed |= {var: (pack, k) for k, var in enumerate(stmt.targets) if var in settled}
             case ir.Store(values=(value,)) if not self.moves_whole(stmt.buffer):
                 self.line(f"{self._element(stmt)} = {self.text(value)};")
             case ir.Store():
@@ -208,6 +214,9 @@ class Printer(Expressions, abc.ABC):
             case ir.Workers():
                 with self.braces(f"hy_workers(cores, {stmt.count}, [&](int {self.operand(stmt.index)})", "});"):
                     self.function_body(stmt.body, (*path, 0))
+
+    def wide_load(self, load: ir.Load) -> str:
+        return f"hy_load<{len(load.targets)}>"
 
     def moves_whole(self, buffer: ir.Buffer) -> bool:
         """Whether even one element is better moved as a pack."""

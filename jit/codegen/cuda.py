@@ -9,7 +9,7 @@ from typing import ClassVar
 from hybrid.jit import ir, ops
 from hybrid.jit.codegen.cfamily import Entry, Printer
 from hybrid.jit.codegen.numbers import TYPES
-from hybrid.jit.types import F32, F64, I64, is_integer, kind
+from hybrid.jit.types import BF16, F32, F64, I64, is_integer, kind
 
 _INTEGER_ATOMICS = {
     "add": "Add",
@@ -32,6 +32,7 @@ def _negated(op: ir.Op) -> ir.Expr | None:
 
 class CudaPrinter(Printer):
     HEADERS: ClassVar[tuple[str, ...]] = "numbers.h", "narrow.h", "complex.h", "cuda.h"
+    _cold: frozenset[ir.Buffer] = frozenset()
 
     def module(self, helpers_: str, kernels: str) -> str:
         macros = "#define HY_INLINE __device__ __forceinline__\n#define HY_SHARED __shared__\n#define HY_COPY memcpy"
@@ -58,9 +59,16 @@ class CudaPrinter(Printer):
             f"{'__restrict__ ' * (buffer not in shared)}{self.array(buffer)}"
             for buffer in (self.parameters[k] for k in entry.arguments)
         ]
-        self.line(f'extern "C" __global__ void __launch_bounds__({entry.launch.threads})')
+        self._cold = entry.launch.cold
+        # With no count of blocks, the assembler saves registers by putting off loads, and then waits for each in turn.
+        bounds = f"{entry.launch.threads}, 1" if entry.launch.once else entry.launch.threads
+        self.line(f'extern "C" __global__ void __launch_bounds__({bounds})')
         with self.braces(f"{entry.name}({', '.join([*pointers, 'char* state'])})"):
             yield
+
+    def wide_load(self, load: ir.Load) -> str:
+        cold = load.buffer in self._cold and len(load.targets) * load.buffer.type.dtype.itemsize == 16
+        return "hy_load_cold" if cold else super().wide_load(load)
 
     def moves_whole(self, buffer: ir.Buffer) -> bool:
         """A complex number is only as aligned as its parts, and would take two instructions."""
@@ -98,6 +106,14 @@ class CudaPrinter(Printer):
         if expr.name in ("absolute", "min", "max", "minimum", "maximum", "fmin", "fmax"):
             return f"{self.type(expr)}(hy_opaque({super().operand(expr)}))"
         return super().operand(expr)
+
+    def _cast(self, op: ir.Op) -> str:
+        value = op.args[0]
+        short = value.dtype == BF16 or (is_integer(value.dtype) and value.dtype.itemsize == 1)
+        if short and op.dtype == F32 and isinstance(value, ir.Var) and value in self.packed:
+            pack, place = self.packed[value]
+            return f"hy_{'half' if value.dtype == BF16 else 'byte'}_to_float<{place}>({pack})"
+        return super()._cast(op)
 
     def stored(self, value: ir.Expr) -> str:
         return self.call("hy_stored", value)

@@ -28,6 +28,8 @@ class Overlap:
     """It takes one more parameter, an int64, and does nothing if that is not zero."""
     backwards: bool = False
     """Blocks start from the far end, which is where the launch before has left the cache."""
+    cold: frozenset[int] = frozenset()
+    """The positions of parameters that nothing writes, and that will not stay in the cache until their next use."""
 
 
 def gate() -> ir.Buffer:
@@ -64,11 +66,17 @@ def apply(launch: ir.Launch, overlap: Overlap, parameters: Sequence[ir.Buffer]) 
     body = body if launch.resident else (ir.Intrinsic("start_next"), *body)
     if any(done in ir.escapes(stmt) for stmt in body):
         body = (ir.Block(done, body),)
-    return replace(launch, body=body, steady=frozenset(steady) if waits else None)
+    cold = launch.once.intersection(parameters[k] for k in overlap.cold)
+    return replace(launch, body=body, steady=frozenset(steady) if waits else None, cold=cold)
 
 
 def _is(stmt: ir.Stmt, *names: str) -> bool:
     return isinstance(stmt, ir.Intrinsic) and stmt.name in names
+
+
+def _shows_writes(stmt: ir.Stmt) -> bool:
+    """Whether it may bring others' writes that no earlier statement accounts for. A team's barrier does not."""
+    return isinstance(stmt, (ir.Barrier, ir.Primitive, ir.Addressed)) and not _is(stmt, "sync_block", "sync_warp")
 
 
 @dataclass
@@ -102,7 +110,7 @@ class _Hoisting:
             late.append(stmt)
             self.unknown.update(ir.defined([stmt]))
             self.allowed -= ir.touched([stmt])[1]
-            if not self.chains and ir.contains([stmt], ir.Barrier, ir.Primitive, ir.Addressed):
+            if not self.chains and any(map(_shows_writes, ir.walk([stmt]))):
                 self.allowed.clear()
             if ir.escapes(stmt):
                 late += body[k + 1 :]

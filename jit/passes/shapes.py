@@ -22,6 +22,8 @@ RESIDENT_BLOCKS = 256
 MOST_BLOCKS = 2**31 - 1
 MOST_STATEMENTS = 640
 """What unrolling may grow a loop body to."""
+VECTORS = 8
+"""That a thread loads at once for all the totals of a row."""
 _MOST_PIECES = 12
 
 
@@ -81,6 +83,12 @@ class Work:
                 )
         return self
 
+    def matched(self, widest: int, size: int) -> Work:
+        """As wide as another loop over the same short row, so that each thread takes the same elements in both."""
+        if 1 < self.width == widest // 2 and self.exact and self.items % (2 * size) == 0 and self.items <= 8 * size:
+            return replace(self, width=widest, items=self.items // 2)
+        return self
+
     def unroll_in_team(self, size: int) -> int:
         """A short row is unrolled whole, so that it stays in registers from one loop to the next."""
         if not self.exact:
@@ -106,7 +114,7 @@ def team_size(rows: ir.Parallel, optimize: bool) -> int:
         if not work.exact:
             size = max(size, min(power_of_two(work.items), WARP if count >= 512 else BLOCK))
             continue
-        each = 1 if work.heavy else 4 if work.width > 1 else 8
+        each = 1 if work.heavy else min(max(VECTORS // max(len(loop.totals), 1), 1), 4) if work.width > 1 else 8
         floor = WARP if count * WARP <= FULL else 4
         wanted = max(power_of_two(ceil_div(work.items, each)), min(power_of_two(work.items), floor))
         most = BLOCK if work.heavy else 512 if work.items <= 512 * 2 * each and count >= 128 else 1024

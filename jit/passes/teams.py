@@ -52,6 +52,7 @@ class Lowering:
         self._most_busy = shapes.MOST_BLOCKS
         self._most_blocks = shapes.MOST_BLOCKS
         self._gate: ir.Buffer | None = None
+        self._widest: dict[tuple[ir.Expr, ...], int] = {}
 
     def _coordinate(self, name: str, low: int, high: int) -> ir.Expr:
         if low == high:
@@ -138,6 +139,8 @@ class Lowering:
         if size > 1:
             lane = self.thread if size == self.threads else self._named("lane", ops.modulo(self.thread, size))
             team = Team("block" if size > WARP else "warp", lane, size)
+        inner = [(each.extents, Work.of(each, self.optimize).evened(size)) for each in shapes.inner_loops(loop.body)]
+        self._widest = {extents: work.width for extents, work in sorted(inner, key=lambda each: each[1].width)}
         body = self.serial(loop.body, team, Hazards(), nested=True)
         if size > 1 and ir.contains(loop.body, ir.Allocate):
             body.append(self._barrier(team))  # the team's next iteration uses the same memory
@@ -163,17 +166,21 @@ class Lowering:
     def serial(self, body: ir.Body, team: Team, hazards: Hazards, *, nested: bool = False) -> list[ir.Stmt]:
         """`body`, run by all of `team`. It is `nested` if it is, or is in, an iteration of a parallel loop."""
         out: list[ir.Stmt] = []
+        others = Hazards(set(hazards.reads), set(hazards.writes))  # the leader need not wait for itself
         for stmt in body:
             if isinstance(stmt, ir.Allocate):
                 self.homes[stmt.buffer] = self._home(stmt.buffer, team, nested)
             together = team is ALONE or not ir.has_effects([stmt]) or isinstance(stmt, ir.Parallel)
             if stmt.BLOCKS and not isinstance(stmt, ir.Parallel) and not self._leader_can_run(stmt, team):
                 out.append(self._control(stmt, team, hazards, nested))
+                others.note(stmt)
                 continue
-            if team is not ALONE and hazards.conflict(stmt):
+            if team is not ALONE and (hazards if together else others).conflict(stmt):
                 out.append(self._barrier(team))
-                hazards.reads, hazards.writes = set(), set()
+                hazards.reads, hazards.writes, others = set(), set(), Hazards()
             hazards.note(stmt)
+            if together:
+                others.note(stmt)
             if isinstance(stmt, ir.Parallel):
                 out += self._parallel(stmt, team)
             else:
@@ -209,6 +216,7 @@ class Lowering:
         else:
             lowered = replace(loop, body=tuple(self.serial(loop.body, ALONE, Hazards(), nested=True)))
             work = Work.of(lowered, self.optimize).evened(team.size)
+            work = work.matched(self._widest.get(loop.extents, 1), team.size)
             spare = work.exact and work.items * work.width <= team.size and not loop.reductions
             shares = distribute(lowered, team, 1 if spare else work.width, work.unroll_in_team(team.size))
         return [*state.reset(loop), *shares, *self._all_reduce(loop, team)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hybrid.jit import ir, ops
 from hybrid.jit.linear import Linear
@@ -92,7 +93,8 @@ class Lockstep:
         def emit(body: ir.Body) -> Iterator[ir.Stmt]:
             for stmt in body:
                 if stmt.BLOCKS and not self._diverges(stmt):
-                    yield ir.map_blocks(ops.rename(stmt, copies[0], nested=False), emit)
+                    each = [ops.rename(stmt, copy, nested=False) for copy in copies]
+                    yield ir.map_blocks(_with_all_totals(each), emit)
                 elif isinstance(stmt, ir.Exit) or (
                     isinstance(stmt, (ir.Assign, ir.Load)) and self.varying.isdisjoint(ir.results(stmt))
                 ):
@@ -103,6 +105,11 @@ class Lockstep:
                     yield from each if width == 1 else (merge(each[k : k + width]) for k in range(0, len(each), width))
 
         return tuple(emit(self.body))
+
+
+def _with_all_totals(copies: Sequence[ir.Stmt]) -> ir.Stmt:
+    reductions = tuple(each for copy in copies if isinstance(copy, ir.Parallel) for each in copy.reductions)
+    return replace(copies[0], reductions=reductions) if isinstance(copies[0], ir.Parallel) else copies[0]
 
 
 def elements(access: ir.Load | ir.Store) -> tuple[ir.Expr, ...]:

@@ -65,6 +65,22 @@ def test_only_weights_are_loaded_before_the_wait(where, monkeypatch):
         assert "ld.global" in before and not re.search(r"st\.global", before) and "ld.global.nc" not in before + after
 
 
+@pytest.mark.nvidia
+@pytest.mark.parametrize("fewest", [1 << 10, 1 << 30])
+def test_weights_that_overflow_the_cache_pass_it_by(where, fewest, monkeypatch):
+    sources, generate = [], hybrid.build.generate
+
+    def spy(*args, **options):
+        sources.append((program := generate(*args, **options)).source)
+        return program
+
+    monkeypatch.setattr(hybrid.build, "generate", spy)
+    monkeypatch.setattr(gaps, "FEWEST_COLD_BYTES", fewest)
+    check(lambda a: [(layer, a.whole(256), a.whole((256, 256)), a.whole(256))], [1], device=where)
+    assert any("hy_load_cold(&weights" in each for each in sources) == (where.overlaps_launches and fewest < 1 << 18)
+    assert not any("hy_load_cold(&x" in each for each in sources)
+
+
 def test_kernels_that_run_backwards_give_the_same(where, monkeypatch):
     def case(a):
         x, y = a.whole(3001), a.whole(3001)

@@ -1,6 +1,12 @@
 // What only CUDA has, and what it does in hardware.
 
-HY_INLINE int hy_thread() { return threadIdx.x; }
+HY_INLINE int hy_thread() {
+    const int thread = threadIdx.x;
+#ifdef __CUDACC__
+    __builtin_assume(thread >= 0);  // or dividing it by a power of two takes three instructions
+#endif
+    return thread;
+}
 
 HY_INLINE int hy_block() { return blockIdx.x; }
 
@@ -67,6 +73,41 @@ template <int N, class T> HY_INLINE hy_pack<T, N> hy_load(const T* address) {
     typedef typename hy_word<N * sizeof(T)>::type Word;
     const Word word = *reinterpret_cast<const Word*>(address);
     return hy_bits<hy_pack<T, N>>(word);
+}
+
+// It takes no room in the L1 cache, and is the first to leave the L2.
+template <class T> HY_INLINE hy_pack<T, 16 / sizeof(T)> hy_load_cold(const T* address) {
+#if defined(__CUDACC__) && __CUDA_ARCH__ >= 800
+    u64 policy;
+    uint4 word;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w) : "l"(address), "l"(policy));
+    return hy_bits<hy_pack<T, 16 / sizeof(T)>>(word);
+#else
+    return hy_load<16 / sizeof(T)>(address);
+#endif
+}
+
+template <int K, class T, int N> HY_INLINE u32 hy_word_with(hy_pack<T, N> pack) {
+    return hy_bits<hy_pack<u32, N * sizeof(T) / 4>>(pack).at[K * sizeof(T) / 4];
+}
+
+// One instruction. Given the element alone, the compiler moves an upper half down and then up again.
+template <int K, int N> HY_INLINE float hy_half_to_float(hy_pack<hy_bf16, N> pack) {
+    const u32 word = hy_word_with<K>(pack);
+    return hy_bits<float>(K % 2 ? word & 0xffff0000u : word << 16);
+}
+
+// The instruction that converts a byte runs at an eighth of the full rate. So put it in the last bits of 2^23 instead.
+template <int K, class T, int N> HY_INLINE float hy_byte_to_float(hy_pack<T, N> pack) {
+#ifdef __CUDACC__
+    constexpr bool is_signed = T(-1) < T(0);
+    const u32 word = hy_word_with<K>(pack) ^ (is_signed ? 0x80808080u : 0u);
+    return __uint_as_float(__byte_perm(0x4b000000u, word, 0x3004 + K % 4)) - (is_signed ? 8388736.0f : 8388608.0f);
+#else
+    return pack.at[K];
+#endif
 }
 
 template <class T, class... V> HY_INLINE void hy_store(T* address, V... values) {

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,12 @@ def optional(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         left_out[name] = reason(error)
+
+
+def empty_caches(folder: Path) -> dict[str, str]:
+    """The environment in which a new process keeps all that it compiles under `folder`."""
+    names = "HYBRID_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+    return {name: str(folder / name) for name in names}
 
 
 def random(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32, scale: float = 1.0) -> NDArray[Any]:

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import hybrid as hy
 from benchmarks import child, saved, suite
-from benchmarks.harness import Result
+from benchmarks.harness import Result, empty_caches
 from benchmarks.saved import Row
 
 
@@ -37,13 +38,21 @@ class Process:
 
     def __init__(self, name: str, settings: Settings, *flags: str, threads: int = 1) -> None:
         self._limit, self._late = settings.limit, False
+        # With one thread, Inductor starts no pool of workers, which would load the host during the timing.
+        environment = os.environ | {
+            "TORCHINDUCTOR_COMPILE_THREADS": str(threads),
+            "HYBRID_DEVICE": str(settings.device),
+        }
+        self._caches = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        if getattr(suite.load(name), "COLD", False):  # it times the compilers, so Inductor keeps its workers
+            environment |= empty_caches(Path(self._caches.name))
+            del environment["TORCHINDUCTOR_COMPILE_THREADS"]
         self._popen = subprocess.Popen(
             [sys.executable, "-m", "benchmarks", "--child", name, "--scale", str(settings.scale), *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=Path(__file__).parent.parent,
-            # With one thread, Inductor starts no pool of workers, which would load the host during the timing.
-            env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(threads), "HYBRID_DEVICE": str(settings.device)},
+            env=environment,
         )
 
     def _expire(self) -> None:
@@ -74,7 +83,7 @@ class Process:
         return f"ran past {self._limit:g} s" if self._late else f"exited with status {status}"
 
     def close(self) -> None:
-        with self._popen:
+        with self._caches, self._popen:
             self._popen.kill()
 
 

@@ -17,7 +17,7 @@ from scipy import sparse
 import hybrid as hy
 from benchmarks import __main__ as cli
 from benchmarks import cases, harness, peers, report, runner, saved, suite
-from benchmarks.workloads import minilm, mlp, resnet18, spmv
+from benchmarks.workloads import decode, minilm, mlp, resnet18, spmv
 from docs.examples import classify, embed
 
 SCALE = 0.001
@@ -228,3 +228,11 @@ def test_processes_that_run_out_of_time_are_reported_and_the_rest_go_on(capsys):
     ]
     assert "torch.compile for chain, case 1: ran past 0.01 s" in capsys.readouterr().err
     assert "| `sum` | FAILED, ran past 0.01 s |" in report.markdown(rows)
+
+
+def test_decoding_and_its_peers_give_the_reference(stand_ins, monkeypatch):
+    monkeypatch.setattr(decode, "time_together", harness.time_together)
+    results = {result.case: result for result in decode.measure(SCALE)}
+    assert not harness.left_out
+    assert results["bfloat16"].times.keys() == {"Hybrid", peers.EAGER, peers.GRAPH, peers.COMPILED}
+    assert results["int8"].ratio > 0 and "a ratio of" in results["cold start"].figure

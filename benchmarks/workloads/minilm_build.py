@@ -19,12 +19,11 @@ from numpy.typing import NDArray
 
 import hybrid as hy
 from benchmarks import peers
-from benchmarks.harness import Result, left_out, require_close, rng
+from benchmarks.harness import Result, empty_caches, left_out, require_close, rng
 from benchmarks.workloads.minilm import random_checkpoint
 from docs.examples import embed
 
 TOKENS = 128
-_CACHES = "HYBRID_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 
 
 def _model() -> tuple[embed.Config, dict[str, NDArray[Any]], NDArray[Any]]:
@@ -60,13 +59,13 @@ def _pytorch() -> tuple[float, list[float]]:
 
 
 def _in_a_process(side: str, folder: Path) -> tuple[float, list[float]]:
-    environment = os.environ | {name: str(folder / name) for name in _CACHES}
+    environment = os.environ | empty_caches(folder)
     done = subprocess.run([sys.executable, "-m", __name__, side], env=environment, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def _entries(folder: Path) -> set[tuple[Path, int]]:
-    return {(path, path.stat().st_mtime_ns) for path in (folder / _CACHES[0]).rglob("*") if path.is_file()}
+    return {(path, path.stat().st_mtime_ns) for path in (folder / "HYBRID_CACHE_DIR").rglob("*") if path.is_file()}
 
 
 def measure(scale: float) -> Iterator[Result]:

@@ -335,7 +335,7 @@ def compile_calls(
             elif isinstance(call, KernelCall):
                 with blame(step._name), step._cost.counting():
                     call.traced.require(device.limits)
-                    if (like := (id(call.traced.function), call.traced.overlap)) in generated:
+                    if (like := likeness.fingerprint(call.traced, device.target)) in generated:
                         program = renamed(generated[like], step._name, device.target)
                     else:
                         program = generate(

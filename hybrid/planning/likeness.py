@@ -1,9 +1,15 @@
-"""Lets the like layers of a network share one trace of a context kernel, which is long, and is never fused."""
+"""Lets the like layers of a network share generated source, and the trace of a context kernel.
+
+Such a trace is long, and is never fused.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import hashlib
+import io
+import pickle
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -11,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from hybrid.jit import ir
-from hybrid.jit.program import Trace, trace
+from hybrid.jit.program import Target, Trace, trace
+from hybrid.jit.report import Site
 
 _known: contextvars.ContextVar[dict[Hashable, Trace] | None] = contextvars.ContextVar("traces", default=None)
 _DEEPEST = 4
@@ -47,6 +54,25 @@ def shared_trace(
     if key not in known:
         known[key] = trace(function, args, parameters, geometry, checked=checked)
     return known[key]
+
+
+class _WithoutTasks(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (Site, (value.parts, value.span, value.where)) if type(value) is Site else NotImplemented
+
+
+def fingerprint(traced: Trace, target: Target) -> Hashable:
+    """Traces with the same one generate the same program, but for its name.
+
+    A pickle numbers the variables as it meets them. It is never loaded.
+    """
+    file = io.BytesIO()
+    has_checks = traced.checked or target == "cpu"  # and those of a fused kernel name their tasks
+    try:
+        (pickle.Pickler if has_checks else _WithoutTasks)(file).dump(traced.function)
+    except RecursionError:
+        return id(traced.function), traced.overlap
+    return hashlib.sha256(file.getvalue()).digest(), traced.checked, traced.overlap
 
 
 def _form(value: Any, positions: dict[ir.Buffer, int], depth: int = 0) -> object:

@@ -60,9 +60,7 @@ class CudaPrinter(Printer):
             for buffer in (self.parameters[k] for k in entry.arguments)
         ]
         self._cold = entry.launch.cold
-        # With no count of blocks, the assembler saves registers by putting off loads, and then waits for each in turn.
-        bounds = f"{entry.launch.threads}, 1" if entry.launch.once else entry.launch.threads
-        self.line(f'extern "C" __global__ void __launch_bounds__({bounds})')
+        self.line(f'extern "C" __global__ void __launch_bounds__({entry.launch.threads})')
         with self.braces(f"{entry.name}({', '.join([*pointers, 'char* state'])})"):
             yield
 

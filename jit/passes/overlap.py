@@ -58,7 +58,8 @@ def apply(launch: ir.Launch, overlap: Overlap, parameters: Sequence[ir.Buffer]) 
         early, late = before.part(body)
         steady -= ir.touched(early)[0]
         # Without restrict the compiler cannot start loads together. Their addresses hold even if the gate is shut.
-        first, late = _Hoisting(set(parameters) - steady, changing, before.budget // 2, chains=False).part(late)
+        left = before.budget if launch.once else before.budget // 2
+        first, late = _Hoisting(set(parameters) - steady, changing, left, chains=False).part(late)
         # Every thread waits, or the launch could end before the one before it, and so release the next too soon.
         body = (*early, ir.Intrinsic("wait_for_earlier"), *asking, *first, *leaving, *late)
     else:

@@ -23,7 +23,7 @@ MOST_BLOCKS = 2**31 - 1
 MOST_STATEMENTS = 640
 """What unrolling may grow a loop body to."""
 VECTORS = 8
-"""That a thread loads at once for all the totals of a row."""
+"""That a thread loads at once for all of a loop's totals, and at most four for each."""
 _MOST_PIECES = 12
 
 

@@ -106,7 +106,7 @@ def test_checked_mode_adds_in_the_same_order_and_names_the_row(where):
 
 
 @pytest.mark.nvidia
-def test_four_rows_share_the_vector_and_bytes_need_no_conversion():
+def test_four_rows_share_the_vector_and_few_bytes_take_the_slow_conversion():
     kernel = hy.compile(matvec, np.zeros((2048, 2048), np.int8), np.zeros(2048, BF16), np.zeros(2048, F32))
     assert kernel.source.count("(&a_") == 2 * kernel.source.count("(&x_") > 0
-    assert "cvt.rn.f32.s" not in kernel.ptx
+    assert kernel.ptx.count("dp4a") == 3 * kernel.ptx.count("cvt.rn.f32.s") > 0

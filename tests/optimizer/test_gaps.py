@@ -59,9 +59,9 @@ def test_only_weights_are_loaded_before_the_wait(where, monkeypatch):
         device=where,
     )
     if where.overlaps_launches:
-        before, after = sources[1].partition('extern "C"')[2].split("hy_wait_for_earlier();")
+        before, after = sources[0].partition('extern "C"')[2].split("hy_wait_for_earlier();")
         assert "&weights_" in before and "&x_" not in before and "&x_" in after and "&weights_" not in after
-        before, after = nvrtc.build(sources[1], "sm_90", ()).ptx.split("griddepcontrol.wait")
+        before, after = nvrtc.build(sources[0], "sm_90", ()).ptx.split("griddepcontrol.wait")
         assert "ld.global" in before and not re.search(r"st\.global", before) and "ld.global.nc" not in before + after
 
 

@@ -99,15 +99,19 @@ template <int K, int N> HY_INLINE float hy_half_to_float(hy_pack<hy_bf16, N> pac
     return hy_bits<float>(K % 2 ? word & 0xffff0000u : word << 16);
 }
 
-// The instruction that converts a byte runs at an eighth of the full rate. So put it in the last bits of 2^23 instead.
+// The instruction that converts a byte runs at an eighth of the full rate, so only one byte in four takes it. The
+// others are added to the bits of 1.5 * 2^23, where a float counts in ones.
 template <int K, class T, int N> HY_INLINE float hy_byte_to_float(hy_pack<T, N> pack) {
+    const u32 word = hy_word_with<K>(pack);
 #ifdef __CUDACC__
-    constexpr bool is_signed = T(-1) < T(0);
-    const u32 word = hy_word_with<K>(pack) ^ (is_signed ? 0x80808080u : 0u);
-    return __uint_as_float(__byte_perm(0x4b000000u, word, 0x3004 + K % 4)) - (is_signed ? 8388736.0f : 8388608.0f);
-#else
-    return pack.at[K];
+    if constexpr (K % 4 != 0) {
+        u32 sum = 0x4b400000;
+        if constexpr (T(-1) < T(0)) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(1 << K % 4 * 8));
+        else asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(1 << K % 4 * 8));
+        return __uint_as_float(sum) - 12582912.0f;
+    }
 #endif
+    return T(word >> K % 4 * 8);
 }
 
 template <class T, class... V> HY_INLINE void hy_store(T* address, V... values) {

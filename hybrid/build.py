@@ -321,9 +321,12 @@ def _views(snapshots: Sequence[GraphSnapshot], device: Device) -> Iterator[View]
 def compile_calls(
     calls: list[tuple[Step, Call]], device: Device, options: Options
 ) -> tuple[dict[Call, Program], dict[Call, bytes]]:
-    """Compilers run beside one another, and beside the generation of the next kernel's source."""
+    """Compilers run beside one another, and beside the generation of the next kernel's source.
+
+    Like layers' kernels differ only in their names, so one of them is compiled for all.
+    """
     programs: dict[Call, Program] = {}
-    jobs: dict[tuple[str, tuple[str, ...]], Callable[[], bytes]] = {}
+    jobs: dict[Hashable, tuple[str, Callable[[], bytes]]] = {}
     generated: dict[object, Program] = {}
     pending = []
     pool = ThreadPoolExecutor(min(cores(), 16), "hybrid-compile")
@@ -347,18 +350,22 @@ def compile_calls(
                         )
                     programs[call] = generated[like] = program
                     sources.show(step._name, program.source, device.target)
-                key = program.source, call.options
-                if program.entries:
-                    if key not in jobs:
-                        try:
-                            jobs[key] = pool.submit(step._cost.call, device.compile, key[0], key[1]).result
-                        except RuntimeError:  # no thread starts once the main thread has ended
-                            jobs[key] = functools.partial(step._cost.call, device.compile, *key)
-                    pending.append((step, call, jobs[key]))
+                if not program.entries:
+                    continue
+                symbol = program.entries[0].name
+                renames = device.renames_binaries and program.source.count(symbol) == len(program.entries)
+                key = (like, len(symbol)) if renames else program.source, call.options
+                if key not in jobs:
+                    work = functools.partial(step._cost.call, device.compile, program.source, call.options)
+                    try:
+                        jobs[key] = symbol, pool.submit(work).result
+                    except RuntimeError:  # no thread starts once the main thread has ended
+                        jobs[key] = symbol, work
+                pending.append((step, call, symbol, *jobs[key]))
         binaries: dict[Call, bytes] = {}
-        for step, call, job in pending:
+        for step, call, symbol, compiled, job in pending:
             with blame(step._name):
-                binaries[call] = job()
+                binaries[call] = job() if symbol == compiled else job().replace(compiled.encode(), symbol.encode())
     finally:
         pool.shutdown(cancel_futures=True)
     return programs, binaries

@@ -239,6 +239,10 @@ class Provider(abc.ABC):
         """
         return {}
 
+    def worth_timing(self, operation: Operation) -> bool:
+        """False if the library would take long to prepare it, and could save little. The first alternative runs."""
+        return True
+
     def deterministic(self, operation: Operation) -> Operation:
         """`operation`, or another form of it, that gives the same bits in every plan on one kind of card.
 

@@ -232,7 +232,8 @@ def test_processes_that_run_out_of_time_are_reported_and_the_rest_go_on(capsys):
 
 def test_decoding_and_its_peers_give_the_reference(stand_ins, monkeypatch):
     monkeypatch.setattr(decode, "time_together", harness.time_together)
+    monkeypatch.setitem(sys.modules, "torch._inductor.compile_fx", SimpleNamespace())
     results = {result.case: result for result in decode.measure(SCALE)}
     assert not harness.left_out
     assert results["bfloat16"].times.keys() == {"Hybrid", peers.EAGER, peers.GRAPH, peers.COMPILED}
-    assert results["int8"].ratio > 0 and "a ratio of" in results["cold start"].figure
+    assert results["int8"].ratio > 0 and "a ratio of" in results["cold start to the second token"].figure

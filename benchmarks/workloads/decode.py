@@ -73,7 +73,7 @@ def _in_numpy(config: model.Config, tensors: Tensors, token: int, keys: Any, val
 
 def _in_pytorch(config: model.Config, torch: Any, compiler: Any, *arrays: Any) -> Call:
     """One product makes the queries, keys and values, and one the gate and its input. The cache needs no mask."""
-    tensors, token, position, keys, values, frequencies = arrays
+    tensors, tokens, positions, keys, values, frequencies = arrays
     functional, weights = torch.nn.functional, {name[6:-7]: tensor for name, tensor in tensors.items()}
     for layer in (f"layers.{n}" for n in range(config.layers)):
         weights[f"{layer}.qkv"] = torch.cat([weights[f"{layer}.self_attn.{name}_proj"] for name in "qkv"])
@@ -82,27 +82,27 @@ def _in_pytorch(config: model.Config, torch: Any, compiler: Any, *arrays: Any) -
     def norm(name: str, x: Any) -> Any:
         return functional.rms_norm(x, (config.hidden,), weights[name], config.epsilon)
 
-    def step() -> Any:
-        x, angles = functional.embedding(token, weights["embed_tokens"]), position * frequencies
-        cos, sin = angles.cos(), angles.sin()
+    def forward() -> Any:
+        x, angles = functional.embedding(tokens, weights["embed_tokens"]), positions[:, None] * frequencies
+        cos, sin, count = angles.cos(), angles.sin(), len(tokens)
         for n in range(config.layers):
             heads = functional.linear(norm(f"layers.{n}.input_layernorm", x), weights[f"layers.{n}.qkv"])
-            heads = heads.view(1, -1, 1, config.head_size)
+            heads = heads.view(1, count, -1, config.head_size).transpose(1, 2)
             a, b = heads[:, : -config.kv_heads].chunk(2, dim=3)
             turned = torch.cat([a * cos - b * sin, a * sin + b * cos], dim=3).to(x.dtype)
-            keys[n].index_copy_(2, position, turned[:, config.heads :])
-            values[n].index_copy_(2, position, heads[:, -config.kv_heads :])
+            keys[n].index_copy_(2, positions, turned[:, config.heads :])
+            values[n].index_copy_(2, positions, heads[:, -config.kv_heads :])
             mixed = functional.scaled_dot_product_attention(
-                turned[:, : config.heads], keys[n], values[n], enable_gqa=True
+                turned[:, : config.heads], keys[n], values[n], is_causal=count > 1, enable_gqa=True
             )
-            x = x + functional.linear(mixed.reshape(1, -1), weights[f"layers.{n}.self_attn.o_proj"])
+            x = x + functional.linear(mixed.transpose(1, 2).reshape(count, -1), weights[f"layers.{n}.self_attn.o_proj"])
             wide = functional.linear(norm(f"layers.{n}.post_attention_layernorm", x), weights[f"layers.{n}.wide"])
             gate, up = wide.chunk(2, dim=1)
             x = x + functional.linear(functional.silu(gate) * up, weights[f"layers.{n}.mlp.down_proj"])
-        logits = functional.linear(norm("norm", x), weights["embed_tokens"])
+        logits = functional.linear(norm("norm", x[-1:]), weights["embed_tokens"])
         return logits, logits.argmax()
 
-    compiled = compiler(step)
+    compiled = compiler(forward)
     return lambda: compiled()[0]
 
 
@@ -111,9 +111,10 @@ class _Ours:
     """A model whose cache holds a prompt."""
 
     running: generator.Generator
-    weights: model.Weights
     prompt: list[int]
-    start_seconds: float
+    first_logits: NDArray[Any]
+    start: tuple[float, float]
+    """The seconds from the weights on the device to the first token, which the prefill gives, and on to the second."""
     step: hy.ExecutionPlan
     """Decodes `token`, straight after the prompt."""
     token: hy.Array
@@ -147,11 +148,14 @@ def _start(config: model.Config, tensors: Tensors, cached: int, int8: bool, stac
     weights, sampling = checkpoint.pack(config, tensors.__getitem__, BF16, int8=int8), model.Sampling()
     prompt, start = rng.integers(config.vocabulary, size=cached).tolist(), time.perf_counter()
     running = stack.enter_context(generator.Generator(config, weights, cached + STREAMED, sampling))
-    list(running.generate(prompt, 2))
-    seconds, state, token = time.perf_counter() - start, running.state, hy.zeros(1, np.int32)
+    batches, state, token = running.generate(prompt, 2), running.state, hy.zeros(1, np.int32)
+    next(batches)
+    first, logits = time.perf_counter(), state.logits.numpy()[0]
+    next(batches)
+    seconds = first - start, time.perf_counter() - first
     graph = hy.TaskGraph("step").task("rewind", model.set_length, cached, 1, state.length)
     model.predict(graph, config, weights, state, sampling, model.transformer(graph, config, weights, state, token))
-    return _Ours(running, weights, prompt, seconds, stack.enter_context(hy.ExecutionPlan(graph)), token)
+    return _Ours(running, prompt, logits, seconds, stack.enter_context(hy.ExecutionPlan(graph)), token)
 
 
 def _used_bytes() -> int:
@@ -177,26 +181,34 @@ def _copy(source: Any, target: Any) -> None:
         target[i] = source[i]
 
 
-def _peers(ours: _Ours, tensors: Tensors, expected: NDArray[Any]) -> tuple[dict[str, Call], float | None]:
-    """Also the seconds from torch.compile's first call to its first result."""
-    config, seconds = ours.running.config, []
+def _peers(ours: _Ours, tensors: Tensors, expected: NDArray[Any]) -> tuple[dict[str, Call], list[float]]:
+    """Also what `_Ours.start` is for torch.compile, if that runs. It goes first, while PyTorch is cold."""
+    config, cached, seconds = ours.running.config, len(ours.prompt), []
 
     def set_up(torch: Any, compiler: Any, *arrays: Any) -> Call:
         importlib.import_module("torch._inductor.compile_fx")  # importing the compiler is not compiling
-        call, start = _in_pytorch(config, torch, compiler, *arrays), time.perf_counter()
-        call().argmax().item()  # type: ignore[attr-defined]
+        call: Any = _in_pytorch(config, torch, compiler, *arrays)
+        start = time.perf_counter()
+        call().argmax().item()
         seconds.append(time.perf_counter() - start)
         return call
 
-    caches = (list(np.pad(cache, [(0, 0), (0, 0), (0, 1), (0, 0)])[:, None]) for cache in ours.cache())
-    where = ours.token.numpy(), np.array([len(ours.prompt)])
-    calls = {}
-    for peer in peers.from_pytorch(set_up, tensors, *where, *caches, ours.running.state.frequencies):
+    def ways(tokens: Any, positions: Any, caches: list[NDArray[Any]]) -> list[peers.Peer]:
+        layers = (list(cache[:, None]) for cache in caches)
+        return peers.from_pytorch(set_up, tensors, tokens, positions, *layers, ours.running.state.frequencies)
+
+    calls, prefilled, caches = {}, False, ours.cache()
+    with optional("torch.compile of the prefill"):
+        ready = ways(np.array(ours.prompt), np.arange(cached), [*map(np.zeros_like, caches)])[-1].prepare()
+        require_close(ready.answer(0), double(ours.first_logits), 0.1)
+        prefilled = True
+    caches = [np.pad(cache, [(0, 0), (0, 0), (0, 1), (0, 0)]) for cache in caches]
+    for peer in reversed(ways(ours.token.numpy(), np.array([cached]), caches)):
         with optional(peer.name):
             ready = peer.prepare()
             require_close(ready.answer(0), expected, 5e-2)
             calls[peer.name] = ready.call
-    return calls, seconds[-1] if peers.COMPILED in calls else None
+    return calls, seconds[:2] if prefilled and peers.COMPILED in calls else []
 
 
 def measure(scale: float) -> Iterator[Result]:
@@ -225,9 +237,7 @@ def measure(scale: float) -> Iterator[Result]:
             figure = f"{read / timing.median / rate:.0%} of the copy rate, {rate / 1e3:,.0f} GB/s"
             yield Result(f"{name}, bandwidth", figure)
             yield Result(f"{name}, streamed", f"{side.tokens_a_second(min(STREAMED, cached)):,.0f} tokens a second")
-        if their_start is None:
-            yield Result("cold start", f"{full.start_seconds:.1f} s; no peer here")
-        else:
-            ratio = their_start / full.start_seconds
-            figure = f"{full.start_seconds:.1f} s against torch.compile's {their_start:.1f} s, a ratio of {ratio:.1f}"
-            yield Result("cold start", figure, "3", ratio >= 3)
+        for count, case in enumerate(("cold start to the first token", "cold start to the second token"), 1):
+            ours, peer = sum(full.start[:count]), sum(their_start[:count])
+            figure = f"{ours:.1f} s against torch.compile's {peer:.1f} s, a ratio of {peer / ours:.1f}"
+            yield Result(case, figure, "3", peer >= 3 * ours) if peer else Result(case, f"{ours:.1f} s; no peer here")

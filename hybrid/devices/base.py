@@ -42,6 +42,8 @@ class Device(abc.ABC):
     """Zero on the CPU."""
     overlaps_launches: bool = False
     """Whether a kernel in a graph can start before the one before it ends."""
+    renames_binaries: ClassVar[bool] = False
+    """Whether a symbol in a binary can be overwritten with another of the same length."""
     limits = Limits("the CPU device")
 
     def __str__(self) -> str:

@@ -138,6 +138,8 @@ class Chooser:
         if pick := forced.get():
             chosen = pick([way.name for way in ways])
             ways = sorted(ways, key=lambda way: (way.name != chosen, way.name != AS_WRITTEN))
+        elif self.trials and not self.repeatable and not _worth_timing_as_written(step):
+            ways = sorted(ways, key=lambda way: way.name == AS_WRITTEN)
         elif self.trials:
             providers = (provider for way in ways for provider in way.providers)
             key = keys.key(step, tail, liveness.after([step, *tail]), [way.name for way in ways], providers)
@@ -178,6 +180,12 @@ def _worth_timing(offer: Operation | str, own: Provider) -> Operation | str:
     written = sum(each.array.nbytes for each in offer.arguments.values() if each.access is not Access.READ)
     small = f"{offer.provider} takes seconds to prepare, and on so small a result would save only a launch"
     return offer if written >= FEWEST_BYTES_TO_COMPILE else small
+
+
+def _worth_timing_as_written(step: Step) -> bool:
+    assert step._operation
+    with blame(step._name, foreign=step._operation.provider):
+        return registry.find(step._operation.provider).worth_timing(step._operation)
 
 
 def _made(way: _Way, in_body: bool) -> Step:

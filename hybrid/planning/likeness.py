@@ -1,7 +1,4 @@
-"""Lets the like layers of a network share generated source, and the trace of a context kernel.
-
-Such a trace is long, and is never fused.
-"""
+"""Lets the like layers of a network share a kernel's trace, and its generated source."""
 
 from __future__ import annotations
 
@@ -43,10 +40,11 @@ def shared_trace(
     args: Sequence[Any],
     parameters: Sequence[ir.Buffer],
     geometry: ir.Geometry | None,
+    *,
     checked: bool,
 ) -> Trace:
     known, key = _known.get(), None
-    if known is not None and geometry:
+    if known is not None:
         with contextlib.suppress(_Unlike):
             key = _form((function, *args), {each: k for k, each in enumerate(parameters)}), geometry, checked
     if known is None or key is None:

@@ -17,7 +17,7 @@ from hybrid.jit.access import Usage, usages
 from hybrid.jit.language import parallel
 from hybrid.jit.limits import Limits
 from hybrid.jit.passes.rows import narrow
-from hybrid.jit.program import Trace
+from hybrid.jit.program import Trace, trace
 from hybrid.param import Number, Origin
 from hybrid.planning.arguments import Value, bind
 from hybrid.planning.byteset import overlapping
@@ -299,10 +299,9 @@ def kernel_call(title: str, task: KernelTask, checked: bool = False) -> KernelCa
 
     args = map_arrays(task.args, buffer)
     geometry = None if task.grid is None else ir.Geometry(task.grid.groups, task.grid.group_size)
-    traced = shared_trace(task.function, args, list(views), geometry, checked)
-    if rows := task.rows:
+    traced = (trace if task.rows else shared_trace)(task.function, args, list(views), geometry, checked=checked)
+    if rows := task.rows:  # so the trace has these very buffers
         streamed = [found for found, (view, *_) in views.items() if view._storage in rows.buffers]
-        assert not geometry  # so the trace has these very buffers
         with stack.room(deep=True):
             function = narrow(traced.function, streamed, rows.total, rows.count)
             traced = replace(traced, function=function, usages=usages(function))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from hybrid.jit import ir
 from hybrid.jit.fusion import inline, loops, values
 from hybrid.jit.fusion.loops import Refused
-from hybrid.jit.passes import launches, simplify, split
+from hybrid.jit.passes import launches, simplify, split, tiles
 
 __all__ = ["Fused", "Refused", "fuse"]
 
@@ -41,6 +41,8 @@ def fuse(first: ir.Body, second: ir.Body, dead: Collection[ir.Buffer], fresh: Co
         if launches.count(body) < apart:
             raise Refused("its sums are split over the whole GPU, and one loop would leave most of that idle")
         raise refusal or Refused("its code that runs once has to finish before the loop starts")
+    if _tall_totals(body) > _tall_totals(first + second):
+        raise Refused("a total over so many rows would slow their product by more than a launch takes")
     if _passing(body, dead) > max(_passing(first, dead), _passing(second, dead), 1):
         raise Refused("more large temporaries would have to be in memory at once")
     if not (ir.contains(first, ir.Parallel) and ir.contains(second, ir.Parallel)):
@@ -58,6 +60,10 @@ def _tidy(body: ir.Body, dead: Collection[ir.Buffer], fresh: Collection[ir.Buffe
 def _passing(body: ir.Body, dead: Collection[ir.Buffer]) -> int:
     """How many large buffers only carry values within it, and do so through memory."""
     return sum(buffer in dead and buffer.type.nbytes > _SMALL for buffer in set.intersection(*ir.touched(body)))
+
+
+def _tall_totals(body: ir.Body) -> int:
+    return sum(tiles.is_tall(stmt) for stmt in body if isinstance(stmt, ir.Parallel) and stmt.reductions)
 
 
 def _loses_a_split(before: ir.Body, after: ir.Body) -> bool:

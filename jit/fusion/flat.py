@@ -12,13 +12,25 @@ from hybrid.jit.types import I64
 
 def flat(function: ir.Function, task: str) -> ir.Function:
     """Its failed checks name `task`. Updates are resolved here, while each axis still has its own index."""
-    body = nests.collapse(scalars.bound_extents(ir.essential(function.body)))
+    body = nests.collapse(scalars.bound_extents(_own_copy(ir.essential(function.body))))
     body = nests.arrange(nests.flatten(_spell_out_indices(updates.resolve(body))))
     buffers = (*function.parameters, *(stmt.buffer for stmt in ir.walk(body) if isinstance(stmt, ir.Allocate)))
     flats = {old: replace(old, type=replace(old.type, shape=(old.type.size,), strides=(1,))) for old in buffers}
     body = retarget(body, {old: (new, 0) for old, new in flats.items()})
     body = ir.transform(body, lambda s: [replace(s, site=replace(s.site, task=task)) if isinstance(s, ir.Check) else s])
     return ir.Function(tuple(flats[old] for old in function.parameters), body)
+
+
+def _own_copy(body: ir.Body) -> ir.Body:
+    """Like tasks share a trace, and may be fused with each other."""
+    variables: dict[ir.Var, ir.Expr] = {var: var.fresh() for var in ir.defined(body)}
+    labels = {stmt.label: ir.Label() for stmt in ir.walk(body) if isinstance(stmt, ir.Block)}
+
+    def change(stmt: ir.Stmt) -> Iterable[ir.Stmt]:
+        stmt = ops.rename(stmt, variables, nested=False)
+        return [replace(stmt, label=labels[stmt.label]) if isinstance(stmt, (ir.Block, ir.Exit)) else stmt]
+
+    return ir.transform(body, change)
 
 
 def _spell_out_indices(body: ir.Body) -> ir.Body:

@@ -34,6 +34,13 @@ def tile(body: ir.Body) -> tuple[ir.Body, frozenset[ir.Buffer]]:
     return tuple(out), frozenset(buffer for buffer, count in reads.items() if count <= buffer.type.size)
 
 
+def is_tall(stmt: ir.Stmt) -> bool:
+    """Whether it is a matrix-vector product of many more rows than a grid with a total has blocks."""
+    if not isinstance(stmt, ir.Parallel) or ir.bounds(product(stmt.extents))[0] <= 16 * shapes.LOOPING_BLOCKS:
+        return False
+    return bool((rows := _with_one_loop(stmt)) and _streams(rows))
+
+
 def _streams(rows: ir.Parallel) -> list[ir.Load]:
     """The wide loads of the inner loop that differ from row to row, if some other load does not."""
     body = ir.essential(rows.body)

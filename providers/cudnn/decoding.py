@@ -14,16 +14,16 @@ from hybrid.providers.indexing import scalar
 
 _WARP, _PIECE_BYTES = 32, 16
 _MANY_GROUPS, _MOST_PARTS = 256, 32
-_MOST_KEYS_ALONE = 2048
-"""That one group takes for a head, where that leaves most of the GPU idle."""
+_TURNS = 4
+"""The keys that a thread loads before it uses any."""
+_FEW_BYTES = 16 << 20
+"""That the L2 cache gives in less time than a launch or two take."""
 
 
 class _Shape(NamedTuple):
     warps: int
     heads: int
     """That a group takes. They share their keys."""
-    turns: int
-    """The keys that a thread loads before it uses any."""
     parts: int
     """The groups that divide a head's keys."""
 
@@ -77,22 +77,22 @@ def attend(
         return ctx.load_vector(rows, (row, column), piece, masked=rows.shape[1] != lanes * piece)
 
     queries, sums = ctx.local((shape.heads, piece), np.float32), ctx.local((shape.heads, piece + 1), np.float32)
-    peaks, scores = ctx.local(shape.heads, np.float32), ctx.local(shape.turns, np.float32)
-    pairs = ctx.local((shape.turns, 2, piece), k.dtype)
+    peaks, scores = ctx.local(shape.heads, np.float32), ctx.local(_TURNS, np.float32)
+    pairs = ctx.local((_TURNS, 2, piece), k.dtype)
     for h in range(shape.heads):
         peaks[h], sums[h, piece] = -np.inf, 0
         for d, element in enumerate(load(q[b, head + h], 0)):
             queries[h, d], sums[h, d] = element, 0
 
-    first = part * teams * shape.turns
+    first = part * teams * _TURNS
     while True:  # the first loads do not wait for the length
-        for turn in range(shape.turns):
+        for turn in range(_TURNS):
             for side, rows in enumerate((keys, values)):
                 for d, element in enumerate(load(rows, min(first + turn * teams + team, len(keys) - 1))):
                     pairs[turn, side, d] = element
         for h in range(shape.heads):
             before = peaks[h]
-            for turn in range(shape.turns):
+            for turn in range(_TURNS):
                 score = np.float32(0)
                 for d in range(piece):
                     score += queries[h, d] * np.float32(pairs[turn, 0, d])
@@ -103,13 +103,13 @@ def attend(
                 peaks[h] = np.fmax(peaks[h], scores[turn])  # a NaN that it skips still reaches the total
             for d in range(piece + 1):
                 sums[h, d] *= _weight(before, peaks[h])
-            for turn in range(shape.turns):
+            for turn in range(_TURNS):
                 if first + turn * teams + team < seen:
                     weight = _weight(scores[turn], peaks[h])
                     sums[h, piece] += weight
                     for d in range(piece):
                         sums[h, d] += weight * np.float32(pairs[turn, 1, d])
-        first += shape.parts * teams * shape.turns
+        first += shape.parts * teams * _TURNS
         if first >= seen:
             break
 
@@ -144,23 +144,27 @@ def merge(ctx: hy.KernelContext, parts: Any, out: Any) -> None:
     out[b, h, 0, d] = _mean(value, total)
 
 
-def _shapes(q: View, k: View, lanes: int) -> list[_Shape]:
-    """Short caches want many threads and no second launch. Long ones want each key read once."""
+def is_small(q: View, k: View, v: View) -> bool:
+    """Whether there is one query, and every head can afford to read the keys and the values for itself."""
+    return q.shape[2] == 1 and (k.nbytes + v.nbytes) * q.shape[1] <= _FEW_BYTES * k.shape[1] and _lanes(k, v) <= _WARP
+
+
+def _shapes(q: View, k: View, v: View, lanes: int) -> list[_Shape]:
     count, keys, run = len(q) * q.shape[1], k.shape[2], q.shape[1] // k.shape[1]
 
     def divided(warps: int, heads: int) -> _Shape:
-        parts = min(-(-keys // (warps * _WARP // lanes * 4)), -(-_MANY_GROUPS * heads // count), _MOST_PARTS)
-        return _Shape(warps, heads, 4, parts)
+        tiles = -(-keys // (warps * _WARP // lanes * _TURNS))
+        return _Shape(warps, heads, min(tiles, -(-_MANY_GROUPS * heads // count), _MOST_PARTS))
 
-    shapes = [divided(4, 1), divided(4, max(heads for heads in range(1, 5) if run % heads == 0))]
-    return [_Shape(16, 1, 4, 1), *shapes] if keys <= _MOST_KEYS_ALONE and count < _MANY_GROUPS else shapes
+    together = max(heads for heads in range(1, 5) if run % heads == 0)
+    return [divided(4, 1)] if is_small(q, k, v) else [divided(4, together), divided(8, together)]
 
 
 def ways(
     q: View, k: View, v: View, lengths: View | None, out: View, scale: Any, causal: bool | str
 ) -> dict[str, list[Operation | Kernel]]:
     lanes, found = _lanes(k, v), dict[str, list[Operation | Kernel]]()
-    for shape in _shapes(q, k, lanes) if lanes <= _WARP else ():
+    for shape in _shapes(q, k, v, lanes) if lanes <= _WARP else ():
         name = f"a kernel, {shape.warps} warps for {shape.heads} head{'s' * (shape.heads > 1)}"
         name += f" and 1/{shape.parts} of the keys" * (shape.parts > 1)
         grid = hy.Grid(len(q) * q.shape[1] // shape.heads * shape.parts, shape.warps * _WARP)

@@ -18,6 +18,8 @@ from hybrid.providers import tuning
 _MOST_TIMED = 16
 _MOST_COMPILED = {"sdpa": 3, "conv2d": 2}
 """Elsewhere the heuristics' first choice is as fast as the rest."""
+_FEW_PRODUCTS = 1 << 32
+"""Attention with fewer takes some tens of microseconds, which is too little to compile a second engine for."""
 
 
 class Refused(Exception):
@@ -47,7 +49,7 @@ def choose(session: Session, key: str, operation: Operation, offers: Mapping[str
     if (remembered := session.recall(key)) is not None and remembered in offers:
         with contextlib.suppress(Refused):
             return offers[remembered].build()
-    engines = _shortlist(offers, _MOST_COMPILED.get(operation.function, 1), 1 if session.deterministic else _MOST_TIMED)
+    engines = _shortlist(offers, _most_compiled(operation), 1 if session.deterministic else _MOST_TIMED)
     if len(engines) == 1:
         return next(iter(engines.values()))
     with contextlib.ExitStack() as stack:
@@ -62,6 +64,13 @@ def choose(session: Session, key: str, operation: Operation, offers: Mapping[str
     if winner is None:
         raise Refused("none of its engines runs")
     return winner
+
+
+def _most_compiled(operation: Operation) -> int:
+    if operation.function == "sdpa" and operation["q"].shape[2] > 1:
+        if (operation["q"].size + operation["out"].size) * operation["k"].shape[2] < _FEW_PRODUCTS:
+            return 1
+    return _MOST_COMPILED.get(operation.function, 1)
 
 
 def _shortlist(offers: Mapping[str, Offer], most_compiled: int, most: int) -> dict[str, Engine]:

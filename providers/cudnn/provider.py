@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hybrid.provider import Context, Epilogue, Kernel, Library, Operation, Provider, Session, load_library
 from hybrid.providers import epilogues
 from hybrid.providers.bindings import F32
-from hybrid.providers.cudnn import absorption, attention, substitutes
+from hybrid.providers.cudnn import absorption, attention, decoding, substitutes
 from hybrid.providers.cudnn.expansion import EXPANSIONS
 from hybrid.providers.cudnn.fixed import SYMBOLS
 from hybrid.providers.cudnn.graphs import load_frontend
@@ -44,6 +44,9 @@ class Cudnn(Provider):
 
     def alternatives(self, operation: Operation) -> Mapping[str, Sequence[Operation | Kernel]]:
         return (attention if operation.function == "sdpa" else substitutes).alternatives(operation)
+
+    def worth_timing(self, operation: Operation) -> bool:
+        return operation.function != "sdpa" or not decoding.is_small(operation["q"], operation["k"], operation["v"])
 
     def deterministic(self, operation: Operation) -> Operation:
         """Engines that do not repeat are never used, and a deterministic session takes the first of the rest."""

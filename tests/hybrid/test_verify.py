@@ -71,6 +71,7 @@ def miscompile(monkeypatch):
             return generate(traced, name, target, **options)
 
         monkeypatch.setattr(hybrid.build, "generate", faulty)
+        monkeypatch.setattr(hybrid.build.likeness, "fingerprint", lambda *_: object())  # like tasks would share it
 
     return plant
 

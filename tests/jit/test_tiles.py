@@ -110,3 +110,15 @@ def test_four_rows_share_the_vector_and_few_bytes_take_the_slow_conversion():
     kernel = hy.compile(matvec, np.zeros((2048, 2048), np.int8), np.zeros(2048, BF16), np.zeros(2048, F32))
     assert kernel.source.count("(&a_") == 2 * kernel.source.count("(&x_") > 0
     assert kernel.ptx.count("dp4a") == 3 * kernel.ptx.count("cvt.rn.f32.s") > 0
+
+
+def test_a_total_over_a_tall_product_keeps_its_own_launch():
+    def total(x, out):
+        for i in hy.parallel(len(x)):
+            out[0] += x[i]
+
+    a, x, y, out = np.broadcast_to(whole(256, F32), (40_000, 256)), whole(256, F32), np.zeros(40_000, F32), np.zeros(1)
+    with hy.ExecutionPlan(hy.TaskGraph("g").task("product", matvec, a.copy(), x, y).task("sum", total, y, out)) as plan:
+        plan.execute()
+        assert len(plan.steps) == 2 and "would slow their product" in plan.explain()
+    assert out[0] == 40_000 * float(x @ x)

@@ -207,7 +207,7 @@ def linear(graph: hy.TaskGraph, name: str, matrix: Matrix, x: Any, out: Any = No
     dense = matrix.values
     if matrix.scales is not None:  # cuBLASLt has no product of floats with int8
         graph.task(f"{name}.dequantize", dequantize, matrix, dense := hy.temp(dense.shape, x.dtype))
-    graph.library_task(name, cublaslt.matmul, x, dense.T, result, residual=out)
+    graph.library_task(name, cublaslt.matmul, x, dense.T, result, residual=out).pin(name)
     return result
 
 
@@ -229,6 +229,8 @@ def transformer(graph: hy.TaskGraph, config: Config, weights: Weights, state: St
         graph.task(f"{n}.rotate", rotate, real, imaginary, cos, sin, state.length, queries, keys, values)
         batch = (array[None] for array in (queries, keys, values, attended))
         graph.library_task(f"{n}.attend", cudnn.sdpa, *batch, causal="bottom_right", kv_lengths=state.length)
+        if count > 1:  # a prompt passes once, so it is not worth timing other ways than the library's
+            graph.pin(f"{n}.attend")
         linear(graph, f"{n}.output", layer.output, attended.transpose(1, 0, 2).reshape(count, -1), out=x)
 
         graph.task(f"{n}.feed_forward_norm", rms_norm, x, layer.feed_forward_gain, config.epsilon, normed)

@@ -95,6 +95,7 @@ class CudaDevice(Device):
     kind = "cuda"
     target = "cuda"
     uses_host_memory = False
+    renames_binaries = True
     compute_capability: tuple[int, int]
     check_process = Process.check
 

@@ -256,6 +256,8 @@ class Parallel(Stmt):
     extents: tuple[Expr, ...]
     body: Body
     reductions: tuple[tuple[str, tuple[Var, ...]], ...] = ()
+    streams: int = 1
+    """How many rows of matrices it walks side by side, once `tiles` has put them together."""
 
     @property
     def totals(self) -> tuple[Var, ...]:

@@ -23,7 +23,7 @@ MOST_BLOCKS = 2**31 - 1
 MOST_STATEMENTS = 640
 """What unrolling may grow a loop body to."""
 VECTORS = 8
-"""That a thread loads at once for all of a loop's totals, and at most four for each."""
+"""That a thread loads at once from all of a loop's streams, and at most four from each."""
 _MOST_PIECES = 12
 
 
@@ -114,7 +114,7 @@ def team_size(rows: ir.Parallel, optimize: bool) -> int:
         if not work.exact:
             size = max(size, min(power_of_two(work.items), WARP if count >= 512 else BLOCK))
             continue
-        each = 1 if work.heavy else min(max(VECTORS // max(len(loop.totals), 1), 1), 4) if work.width > 1 else 8
+        each = 1 if work.heavy else min(max(VECTORS // loop.streams, 1), 4) if work.width > 1 else 8
         floor = WARP if count * WARP <= FULL else 4
         wanted = max(power_of_two(ceil_div(work.items, each)), min(power_of_two(work.items), floor))
         most = BLOCK if work.heavy else 512 if work.items <= 512 * 2 * each and count >= 128 else 1024

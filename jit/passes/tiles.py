@@ -55,10 +55,10 @@ def _tiled(rows: ir.Parallel, streams: int) -> ir.Parallel:
     count, last = MOST_STREAMS // shapes.power_of_two(streams), ir.bounds(rows.extents[-1])[0]
     while count > 1 and (last % count or ir.bounds(item_count(rows, count))[0] < FEWEST_TEAMS):
         count //= 2
-    if count <= 1:
-        return rows
+    count = max(count, 1)
     group = ir.Var(index.name, I64, (0, last // count - 1))
     body = Lockstep(rows.body, index).jam([ops.add(ops.multiply(group, count), k) for k in range(count)])
+    body = tuple(replace(stmt, streams=streams * count) if isinstance(stmt, ir.Parallel) else stmt for stmt in body)
     indices, extents = (*rows.indices[:-1], group), (*rows.extents[:-1], ops.index(last // count))
     return replace(rows, indices=indices, extents=extents, body=body)
 

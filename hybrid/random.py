@@ -68,4 +68,4 @@ def integer(seed: Any, index: Any, stream: Any = 0, *, below: Any) -> int:
     """A Python integer from 0 to `below - 1`: the remainder of 63 random bits."""
     assert below > 0, "below must be positive"
     a, b, _, _ = bits(seed, index, stream)
-    return int(_joined(a, b) >> 1) % int(below | 0)
+    return int((_joined(a, b) >> 1) % np.uint64(below | 0))

@@ -235,7 +235,7 @@ def test_rotary_settings(rope, tmp_path):
 def test_the_script_streams_the_text_with_no_pytorch(tiny):
     tokenizer = text.load_tokenizer(tiny[0])
     prompt = tokenizer.encode("héllo").ids
-    expected = tokenizer.decode(prompt + greedy(tiny[1], prompt, 12)).rstrip("\ufffd")
+    expected = tokenizer.decode(prompt + greedy(tiny[1], prompt, 12))
     command = [sys.executable, "-X", "importtime", "-X", "utf8", generate.__file__, "--model", tiny[0]]
     command += ["--prompt", "-", "--max-tokens", "12", "--dtype", "float32"]
     done = subprocess.run(command, input="héllo".encode(), capture_output=True, cwd=tiny[0])
@@ -261,9 +261,12 @@ def shard(folder, name="model.norm.weight"):
     return folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][name]
 
 
-def store(folder, value):
-    tensors = load_file(shard(folder)) | {"model.norm.weight": value}
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, shard(folder))
+def store(folder, value, name="model.norm.weight"):
+    tensors = load_file(shard(folder, name)) | {name: value}
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, shard(folder, name))
+
+
+ONE_NAN = np.where(np.arange(256 * 24).reshape(256, 24) == 3000, np.nan, 1).astype(np.float32)
 
 
 def configure(**settings):
@@ -281,6 +284,8 @@ def configure(**settings):
         (configure(hidden_size="24"), "hidden_size must be an integer"),
         (configure(num_hidden_layers=10**9), "num_hidden_layers must be"),
         (configure(num_hidden_layers=3), "no tensor model.layers.2"),
+        (configure(num_hidden_layers=1), "have model.layers.1.*no place"),
+        (configure(tie_word_embeddings=True), "lm_head.weight differs.*to false"),
         (configure(intermediate_size=48), r"shape \[40, 24\], but config.json implies \[48, 24\]"),
         (configure(max_position_embeddings=4), "the prompt has 28 tokens, and the context holds 4"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json cannot be read"),
@@ -291,7 +296,7 @@ def configure(**settings):
         (lambda folder: change(folder / "model.safetensors.index.json", weight_map={"a": "../a"}), "own folder"),
         (lambda folder: store(folder, None), "no tensor model.norm.weight"),
         (lambda folder: store(folder, np.ones(24, np.int8)), "is I8"),
-        (lambda folder: store(folder, np.full(24, np.nan, np.float32)), "logits are not finite.*damaged"),
+        (lambda folder: store(folder, ONE_NAN, "lm_head.weight"), "logits are not finite.*damaged"),
         (shutil.rmtree, "neither a folder nor a name"),
     ],
 )
@@ -301,10 +306,30 @@ def test_a_bad_model_gets_one_clear_line(folder, damage, message, capsys):
     assert re.fullmatch(f"error: .*{message}.*\n", capsys.readouterr().err)
 
 
+@pytest.mark.parametrize(
+    "prompt, new, expected",
+    [
+        ("▁a", "▁a <0xE6> <0x9D> <0xB1> ▁a", " a東 a"),
+        ("▁a", "<0x0A> <0xE2> ▁a", "\n\ufffd a"),
+        ("▁a", "▁a <0xE6>", " a\ufffd"),
+        ("▁a <0xEF> <0xBF> <0xBD>", "▁a", " a"),
+    ],
+)
+def test_characters_that_span_tokens_and_stray_bytes(prompt, new, expected):
+    numbers = {token: k for k, token in enumerate(["▁a", *(f"<0x{byte:02X}>" for byte in range(256))])}
+    tokenizer = Tokenizer(models.BPE(numbers, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    tokenizer.decoder = decoders.Sequence(list(steps))
+    speller = text.Speller(tokenizer, [numbers[token] for token in prompt.split()])
+    assert "".join(speller.add([numbers[token]]) for token in new.split()) + speller.flush() == expected
+
+
 def test_chat_templates_are_sandboxed(folder):
     with pytest.raises(checkpoint.ModelError, match="no chat template"):
         text.as_chat(folder, "a")
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": {"content": "<s>"}}))
+    named = [{"name": "default", "template": "{%- generation %}x{% endgeneration %}"}]
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": {"content": "<s>"}, "chat_template": named}))
+    assert text.as_chat(folder, "a") == "x"
     (folder / "chat_template.jinja").write_text("{{ bos_token }}[{{ messages[0].content }}]")
     assert text.as_chat(folder, "{{ a }}") == "<s>[{{ a }}]"
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")

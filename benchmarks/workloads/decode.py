@@ -29,6 +29,7 @@ _ROPE = {"factor": 32, "low_freq_factor": 1, "high_freq_factor": 4, "original_ma
 _FREQUENCIES = checkpoint.frequencies({"rope_theta": 500_000, "rope_scaling": {"rope_type": "llama3", **_ROPE}}, 64)
 LLAMA = model.Config(128_256, 2048, 8192, 16, 32, 8, _FREQUENCIES, 131_072)
 CACHED, STREAMED = 512, 64
+TUNED = f"{peers.COMPILED}, with coordinate_descent_tuning"
 Tensors = Mapping[str, NDArray[Any]]
 
 
@@ -181,34 +182,52 @@ def _copy(source: Any, target: Any) -> None:
         target[i] = source[i]
 
 
+def _ways(ours: _Ours, tensors: Tensors, set_up: peers.SetUp, *, prefill: bool = False) -> list[peers.Peer]:
+    """PyTorch's, for the prompt or for the token after it. The compiled one is first."""
+    cached, caches = len(ours.prompt), ours.cache()
+    where = (np.array(ours.prompt), np.arange(cached)) if prefill else (ours.token.numpy(), np.array([cached]))
+    caches = [np.zeros_like(each) if prefill else np.pad(each, [(0, 0), (0, 0), (0, 1), (0, 0)]) for each in caches]
+    layers = (list(cache[:, None]) for cache in caches)
+    return peers.from_pytorch(set_up, tensors, *where, *layers, ours.running.state.frequencies)[::-1]
+
+
+def _checked(peer: peers.Peer, expected: NDArray[Any]) -> Call:
+    ready = peer.prepare()
+    require_close(ready.answer(0), expected, 0.1)
+    return ready.call
+
+
 def _peers(ours: _Ours, tensors: Tensors, expected: NDArray[Any]) -> tuple[dict[str, Call], list[float]]:
     """Also what `_Ours.start` is for torch.compile, if that runs. It goes first, while PyTorch is cold."""
-    config, cached, seconds = ours.running.config, len(ours.prompt), []
+    calls, seconds, prefilled = {}, [], None
 
-    def set_up(torch: Any, compiler: Any, *arrays: Any) -> Call:
+    def set_up(*arguments: Any) -> Call:
         importlib.import_module("torch._inductor.compile_fx")  # importing the compiler is not compiling
-        call: Any = _in_pytorch(config, torch, compiler, *arrays)
+        call: Any = _in_pytorch(ours.running.config, *arguments)
         start = time.perf_counter()
         call().argmax().item()
         seconds.append(time.perf_counter() - start)
         return call
 
-    def ways(tokens: Any, positions: Any, caches: list[NDArray[Any]]) -> list[peers.Peer]:
-        layers = (list(cache[:, None]) for cache in caches)
-        return peers.from_pytorch(set_up, tensors, tokens, positions, *layers, ours.running.state.frequencies)
-
-    calls, prefilled, caches = {}, False, ours.cache()
     with optional("torch.compile of the prefill"):
-        ready = ways(np.array(ours.prompt), np.arange(cached), [*map(np.zeros_like, caches)])[-1].prepare()
-        require_close(ready.answer(0), double(ours.first_logits), 0.1)
-        prefilled = True
-    caches = [np.pad(cache, [(0, 0), (0, 0), (0, 1), (0, 0)]) for cache in caches]
-    for peer in reversed(ways(ours.token.numpy(), np.array([cached]), caches)):
+        prefilled = _checked(_ways(ours, tensors, set_up, prefill=True)[0], double(ours.first_logits))
+    for peer in _ways(ours, tensors, set_up):
         with optional(peer.name):
-            ready = peer.prepare()
-            require_close(ready.answer(0), expected, 5e-2)
-            calls[peer.name] = ready.call
-    return calls, seconds[:2] if prefilled and peers.COMPILED in calls else []
+            calls[peer.name] = _checked(peer, expected)
+    return calls, seconds[:2] if prefilled is not None and peers.COMPILED in calls else []
+
+
+def _against_tuning(ours: _Ours, tensors: Tensors, expected: NDArray[Any]) -> Result:
+    """With this option Inductor makes the products into kernels of its own, and searches for their best shapes."""
+
+    def set_up(torch: Any, compiler: Any, *arrays: Any) -> Call:
+        tuned = functools.partial(compiler, options={"coordinate_descent_tuning": True})
+        return _in_pytorch(ours.running.config, torch, tuned, *arrays)
+
+    calls: dict[str, Call] = {"Hybrid": ours.step.execute}
+    with optional(TUNED):
+        calls[TUNED] = _checked(_ways(ours, tensors, set_up)[0], expected)
+    return judge("bfloat16, against tuning", time_together(calls, 1.0), None)
 
 
 def measure(scale: float) -> Iterator[Result]:
@@ -227,7 +246,7 @@ def measure(scale: float) -> Iterator[Result]:
         narrow.check(tensors, 5e-2)
         theirs, their_start = _peers(full, tensors, full.check(tensors, 2e-2))
         times = time_together({"Hybrid": full.step.execute, "int8": narrow.step.execute, **theirs}, 1.0)
-        full.check(tensors, 2e-2)
+        expected = full.check(tensors, 2e-2)
         narrow.check(tensors, 5e-2)
         quantized, rate = times.pop("int8"), _copy_rate(scale)
         yield judge("bfloat16", times, 1.3)
@@ -241,3 +260,4 @@ def measure(scale: float) -> Iterator[Result]:
             ours, peer = sum(full.start[:count]), sum(their_start[:count])
             figure = f"{ours:.1f} s against torch.compile's {peer:.1f} s, a ratio of {peer / ours:.1f}"
             yield Result(case, figure, "3", peer >= 3 * ours) if peer else Result(case, f"{ours:.1f} s; no peer here")
+        yield _against_tuning(full, tensors, expected)

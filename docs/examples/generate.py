@@ -78,24 +78,25 @@ def _run(args: argparse.Namespace) -> None:
     weights = checkpoint.pack(config, tensors, checkpoint.DTYPES[dtype], int8=args.int8, device=device)
     sampling = model.Sampling(args.temperature, args.top_k and min(args.top_k, config.vocabulary))
     with generator.Generator(config, weights, len(prompt) + args.max_tokens - 1, sampling) as running:
-        spell, start = text.continuation(tokenizer, prompt), time.perf_counter()
-        if args.max_tokens > 1:
-            running.plan(1)  # so that building it does not count as decoding
+        speller, start = text.Speller(tokenizer, prompt), time.perf_counter()
         batches = running.generate(prompt, args.max_tokens, args.seed)
-        tokens, first = next(batches), time.perf_counter()
+        tokens, waited = next(batches), time.perf_counter() - start
         try:
-            _show(("" if args.chat else args.prompt) + spell(tokens))
+            _show(("" if args.chat else args.prompt) + speller.add(tokens))
+            if args.max_tokens > 1 and tokens[0] not in config.end_tokens:
+                running.plan(1)  # so that building it does not count as decoding
+            start = time.perf_counter()
             for batch in batches:
-                _show(spell(batch))
+                _show(speller.add(batch))
                 tokens += batch
-            seconds = time.perf_counter() - first
+            seconds = time.perf_counter() - start
         finally:
-            _show("\n")
+            _show(speller.flush() + "\n")
     if len(tokens) < args.max_tokens and tokens[-1] not in config.end_tokens:
         print(f"note: the model's context of {config.context:,} tokens is full", file=sys.stderr)
     rate = f", then {len(tokens) - 1:,} more at {(len(tokens) - 1) / seconds:,.1f} tokens/s" if tokens[1:] else ""
     how = f"{'int8 and ' * args.int8}{dtype} on {device}"
-    print(f"[the first token after {first - start:.1f} s{rate}; {how}]", file=sys.stderr)
+    print(f"[the first token after {waited:.1f} s{rate}; {how}]", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -34,7 +34,7 @@ def _lanes(k: View, v: View) -> int:
 
 
 def _weight(score: Any, peak: Any) -> Any:
-    return np.exp2(score - (peak if peak > -np.inf else 0))
+    return np.exp2((score - (peak if peak > -np.inf else 0)) * math.log2(math.e))
 
 
 def _merged(rows: Any, numbers: tuple[int, ...], d: int) -> tuple[Any, Any, Any]:
@@ -46,10 +46,6 @@ def _merged(rows: Any, numbers: tuple[int, ...], d: int) -> tuple[Any, Any, Any]
         weight = _weight(rows[n, -1], peak)
         value, total = value + weight * rows[n, d], total + weight * rows[n, -2]
     return value, total, peak
-
-
-def _mean(value: Any, total: Any) -> Any:
-    return 0 if total == 0 else value / total
 
 
 def attend(
@@ -98,7 +94,7 @@ def attend(
                     score += queries[h, d] * np.float32(pairs[turn, 0, d])
                 for distance in (1, 2, 4, 8, 16):
                     score += ctx.shuffle_xor(score, distance) if distance < lanes else 0
-                score *= scalar(scale, np.float32) * math.log2(math.e)
+                score *= scalar(scale, np.float32)
                 scores[turn] = score if first + turn * teams + team < seen else -np.inf
                 peaks[h] = np.fmax(peaks[h], scores[turn])  # a NaN that it skips still reaches the total
             for d in range(piece + 1):
@@ -130,8 +126,9 @@ def attend(
     for item in range(ctx.local_idx, shape.heads * width, shape.warps * _WARP):
         h, d = item // width, item % width
         value, total, peak = _merged(found[h], tuple(range(shape.warps)), d)
+        total, peak = (total, peak) if seen > 0 else (np.float32(1), np.float32(0))  # no keys give zeros
         if shape.parts == 1:
-            out[b, head + h, 0, d] = _mean(value, total)
+            out[b, head + h, 0, d] = value / total
         else:
             out[b, head + h, part, d] = value
             if d == 0:
@@ -141,7 +138,7 @@ def attend(
 def merge(ctx: hy.KernelContext, parts: Any, out: Any) -> None:
     b, h, d = ctx.group_idy, ctx.group_idx, ctx.local_idx
     value, total, _ = _merged(parts[b, h], tuple(range(parts.shape[2])), d)
-    out[b, h, 0, d] = _mean(value, total)
+    out[b, h, 0, d] = value / total
 
 
 def is_small(q: View, k: View, v: View) -> bool:

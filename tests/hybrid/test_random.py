@@ -32,7 +32,7 @@ def exact(seed, single, double, whole):
     for i in hy.parallel(len(single)):
         single[i] = hy.random.uniform(seed, i)
         double[i] = hy.random.uniform(seed, np.int16(-i), stream=np.uint8(3), dtype=np.float64)
-        whole[i] = hy.random.integer(seed, i << 33, 1, below=i + 1)
+        whole[i] = hy.random.integer(seed, i << 33, 1, below=np.uint64(i + 1) << i % 58)
 
 
 @pytest.mark.parametrize("seed", [-1, 2**63 + 5, np.int32(7)])

@@ -1,5 +1,6 @@
 """What `Provider.alternatives` gives, run as ordinary tasks."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -289,6 +290,11 @@ def test_attention_takes_huge_scores_and_leaves_long_sequences_to_the_library():
     q, k, v = (random((1, 1, 16, 16), BF16) for _ in range(3))
     q, k, trials = q * BF16(2**40), k * BF16(2**40), Trials()
     trials.add(lambda out: ways(cudnn.sdpa, q, k, v, out), poisoned(q.shape, BF16), attention(q, k, v))
+    trials.check()
+    one, ones, trials = np.ones((1, 1, 1, 1), F32), np.ones((1, 1, 3, 1), F32), Trials()
+    for scores, expected in (([3e38, 0, 1], 1), ([-3e38] * 3, 1), ([-np.inf] * 3, np.nan)):
+        make = functools.partial(ways, cudnn.sdpa, one, np.reshape(F32(scores), ones.shape), ones, scale=1)
+        trials.add(make, poisoned(one.shape), one * expected)
     trials.check()
     long = np.zeros((1, 1, 1025, 16), BF16)
     assert not ways(cudnn.sdpa, q, long, long, v) and not ways(cudnn.sdpa, q, k, v, q)

@@ -219,7 +219,11 @@ def open_tensors(folder: Path, config: Config) -> Callable[[str], NDArray[Any]]:
         except (SafetensorError, OSError) as error:
             raise ModelError(f"{path} is damaged, or cannot be read ({error}). Fetch it again") from None
         files |= dict.fromkeys(file.keys(), (path, file))
-    for name, shape in shapes(config).items():
+    wanted, head, embedding = shapes(config), "lm_head.weight", "model.embed_tokens.weight"
+    wanted |= {head: wanted[embedding]} if head in files else {}
+    if extra := [name for name in files if name not in wanted and not name.endswith("rotary_emb.inv_freq")]:
+        raise ModelError(f"the weights in {folder} have {min(extra)}, which the model of config.json has no place for")
+    for name, shape in wanted.items():
         if name not in files:
             raise ModelError(f"the weights in {folder} have no tensor {name}, which config.json implies")
         path, tensor = files[name][0], files[name][1].get_slice(name)
@@ -227,4 +231,12 @@ def open_tensors(folder: Path, config: Config) -> Callable[[str], NDArray[Any]]:
             raise ModelError(f"{path}: {name} has the shape {tensor.get_shape()}, but config.json implies {[*shape]}")
         if tensor.get_dtype() not in _STORED:
             raise ModelError(f"{path}: {name} is {tensor.get_dtype()}, and this program reads {', '.join(_STORED)}")
-    return lambda name: files[name][1].get_tensor(name)
+
+    def read(name: str) -> NDArray[Any]:
+        return files[name][1].get_tensor(name)
+
+    if config.tied and head in files and not np.array_equal(read(head), read(embedding)):
+        raise ModelError(
+            f"{folder}: {head} differs from the embedding. Set tie_word_embeddings to false in config.json"
+        )
+    return read

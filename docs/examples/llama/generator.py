@@ -62,7 +62,8 @@ class Generator:
         while seen < end:
             tokens = self.state.chosen[seen : int(self.state.length.numpy()[0])].numpy().tolist()
             if model.NO_TOKEN in tokens:
-                yield tokens[:-1]
+                if tokens[:-1]:
+                    yield tokens[:-1]
                 raise ModelError(
                     "the logits are not finite. The weights are damaged, or overflow float16: fetch them again, or "
                     "choose another dtype"

@@ -156,10 +156,10 @@ def draw(logits: Any, temperature: float, floor: Any, seed: Any, position: Any) 
     """Samples among the tokens whose (logit, -token) is above `floor`, by adding Gumbel noise and taking the best."""
     best = np.float32(-np.inf), -len(logits)
     for token in hy.parallel(len(logits)):
-        score = logits[token]
+        score = logit = np.fmin(logits[token], np.inf)  # so that a NaN wins, and shows
         if temperature:
             score -= temperature * np.log(-np.log(hy.random.uniform(seed, token, stream=position)))
-        if floor is None or (logits[token], -token) > floor:
+        if floor is None or (logit, -token) > floor:
             best = max(best, (score, -token))
     return -best[1] if np.isfinite(best[0]) else NO_TOKEN
 

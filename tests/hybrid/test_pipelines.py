@@ -107,7 +107,7 @@ def test_its_plans_share_weights_and_scratch(allocated, once):
     @hy.pipeline
     def project(x, y):
         graph = hy.TaskGraph("g").transfer_to_device(weights, mode=hy.FIRST_EXECUTION if once else hy.EVERY_EXECUTION)
-        return graph.library_task("gemm", cublas.gemm, x, weights, y)
+        return graph.library_task("gemm", cublas.gemm, x, weights, y).pin("gemm")  # so that all need the workspace
 
     sizes = []
     for rows in range(1, 21):

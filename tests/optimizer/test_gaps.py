@@ -44,8 +44,9 @@ def where(device):
     return Overlapping() if device.kind == "cpu" else device
 
 
-@pytest.mark.nvidia
-def test_only_weights_are_loaded_before_the_wait(where, monkeypatch):
+@pytest.fixture
+def sources(monkeypatch):
+    """Of the kernels that the test generates."""
     sources, generate = [], hybrid.build.generate
 
     def spy(*args, **options):
@@ -53,6 +54,11 @@ def test_only_weights_are_loaded_before_the_wait(where, monkeypatch):
         return program
 
     monkeypatch.setattr(hybrid.build, "generate", spy)
+    return sources
+
+
+@pytest.mark.nvidia
+def test_only_weights_are_loaded_before_the_wait(where, sources):
     check(
         lambda a: layers(a)[: 12 if where.kind == "cuda" else 2],
         [1] * (12 if where.kind == "cuda" else 2),
@@ -67,14 +73,7 @@ def test_only_weights_are_loaded_before_the_wait(where, monkeypatch):
 
 @pytest.mark.nvidia
 @pytest.mark.parametrize("fewest", [1 << 10, 1 << 30])
-def test_weights_that_overflow_the_cache_pass_it_by(where, fewest, monkeypatch):
-    sources, generate = [], hybrid.build.generate
-
-    def spy(*args, **options):
-        sources.append((program := generate(*args, **options)).source)
-        return program
-
-    monkeypatch.setattr(hybrid.build, "generate", spy)
+def test_weights_that_overflow_the_cache_pass_it_by(where, fewest, sources, monkeypatch):
     monkeypatch.setattr(gaps, "FEWEST_COLD_BYTES", fewest)
     check(lambda a: [(layer, a.whole(256), a.whole((256, 256)), a.whole(256))], [1], device=where)
     assert any("hy_load_cold(&weights" in each for each in sources) == (where.overlaps_launches and fewest < 1 << 18)
